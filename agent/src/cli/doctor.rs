@@ -1,0 +1,110 @@
+//! `ballast doctor`: tries each thing that Ballast needs, and says how to get what is missing.
+
+use crate::{
+    discover::survey::{Library, Surveyor},
+    kernel::{features, hold::Hold, probe_cost, programs::Programs},
+};
+use anstyle::AnsiColor;
+use anyhow::{Context, Result, ensure};
+use ballast_common::units::{Cpu, Nanos, Pid};
+use std::process::{Command, ExitCode, Stdio};
+
+#[derive(Default)]
+struct Findings {
+    failed: bool,
+}
+
+impl Findings {
+    /// Prints one line. `result` is what was found, or the error; `fix` says what follows from that.
+    fn show(&mut self, what: &str, result: Result<String>, fix: &str) -> bool {
+        let works = result.is_ok();
+        let (mark, colour, text) = match result {
+            Ok(found) => ("ok", AnsiColor::Green, found),
+            Err(error) => ("no", AnsiColor::Red, format!("{error:#}\n{:24}{fix}", "")),
+        };
+        let style = colour.on_default();
+        anstream::println!("{style}{mark}{style:#}  {what:<20}{text}");
+        self.failed |= !works;
+        works
+    }
+}
+
+pub(super) fn doctor() -> ExitCode {
+    let mut findings = Findings::default();
+    let privilege =
+        features::require_privilege().map(|()| "may load programs and read other processes".into());
+    let privileged = findings.show(
+        "Privilege",
+        privilege,
+        "In a container, the capabilities must be granted to it.",
+    );
+    let btf = features::read_btf().map(|_| "the kernel describes its types".into());
+    let described = findings.show(
+        "BTF",
+        btf,
+        "Debian 11, Ubuntu 20.10, RHEL 8.2, SLES 15 SP4 and later have it.",
+    );
+    if privileged && described {
+        let own = Pid(std::process::id());
+        let loaded =
+            Programs::load(Some(own)).and_then(|mut it| it.watch_scheduler(true).map(|()| it));
+        let fix = "Ballast needs Linux 5.10 or later with CONFIG_BPF_EVENTS, and no lockdown or seccomp filter on bpf(2).";
+        match loaded {
+            Ok(programs) => {
+                findings.show(
+                    "Kernel programs",
+                    Ok(format!("attached; new code is seen {}", programs.code_hook)),
+                    fix,
+                );
+                try_features(&mut findings, programs, own);
+            }
+            Err(error) => drop(findings.show("Kernel programs", Err(error), fix)),
+        }
+    } else {
+        anstream::println!(
+            "    The kernel programs, sampling and probes cannot be tried until that is fixed."
+        );
+    }
+    if findings.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+}
+
+fn try_features(findings: &mut Findings, mut programs: Programs, own: Pid) {
+    let sampling = nix::sched::sched_getcpu().map_err(Into::into).and_then(|cpu| {
+        programs.samplers.set(&[(Cpu(u32::try_from(cpu)?), Nanos::millis(1))].into())?;
+        programs
+            .samplers
+            .set(&[].into())
+            .map(|()| "a cpu-clock event runs the sampling program".into())
+    });
+    let fix = "Allow perf_event_open(2): see kernel.perf_event_paranoid and seccomp. Until then, use --exact.";
+    findings.show("Sampling", sampling, fix);
+
+    let files = Surveyor::new(own)
+        .and_then(|mut it| it.survey(&Library::default(), |_| true))
+        .and_then(|found| {
+            ensure!(
+                found.iter().any(|it| it.distance.is_some()),
+                "cannot read files through /proc/{own}/map_files"
+            );
+            Ok("mapped files can be read through /proc".into())
+        });
+    findings.show("Finding MPI", files, "Mount /proc for this pid namespace.");
+
+    let probes = probe_cost::measure(&programs.prober).map(|(cost, _)| {
+        let micros = (cost.entry + cost.exit).seconds() * 1e6;
+        format!("by {}; --exact costs about {micros:.1} µs a call here", programs.prober.method())
+    });
+    let fix = "The kernel needs CONFIG_UPROBE_EVENTS. Until then, windows are estimated and --exact is refused.";
+    findings.show("Probes", probes, fix);
+
+    let fix = "See kernel.yama.ptrace_scope. Until then, --exact may miss a rank's first calls, and says so.";
+    findings.show("Holding a rank", try_hold(), fix);
+}
+
+fn try_hold() -> Result<String> {
+    let mut child =
+        Command::new("cat").stdin(Stdio::piped()).spawn().context("cannot start cat")?;
+    let held = Hold::new(Pid(child.id())).map(drop);
+    child.wait()?;
+    held.map(|()| "ptrace can pause a starting rank for --exact".into())
+}

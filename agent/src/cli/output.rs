@@ -1,0 +1,124 @@
+//! Where a report goes. A file is tried before the job starts, and keeps what it holds until the
+//! new report is complete.
+
+use super::caller::{Caller, on_behalf};
+use crate::{kernel::child::Credentials, record::Record, report::Format};
+use anstream::{
+    AutoStream,
+    stream::{AsLockedWrite, RawStream},
+};
+use anyhow::{Context, Result};
+use clap::Args;
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+#[derive(Args)]
+pub(super) struct OutputArgs {
+    /// Write the report to FILE
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// The report's format [default: by FILE's extension, or text]
+    #[arg(long, short)]
+    format: Option<Format>,
+}
+
+/// A file that is known to be writable.
+pub(super) struct OutputFile {
+    path: PathBuf,
+    format: Format,
+    owner: Option<Credentials>,
+    /// Held where the file cannot be replaced by another: a pipe, a device, or a file in a
+    /// directory that the user cannot write to.
+    in_place: Option<File>,
+}
+
+fn sibling(path: &Path) -> io::Result<tempfile::NamedTempFile> {
+    let directory = path.parent().unwrap_or(Path::new("/"));
+    tempfile::Builder::new()
+        .prefix(".ballast")
+        .permissions(fs::Permissions::from_mode(0o666))
+        .tempfile_in(directory)
+}
+
+impl OutputArgs {
+    /// Checks that the file, if there is one, can be written.
+    pub(super) fn open(&self, caller: Option<&Caller>) -> Result<Option<OutputFile>> {
+        let Some(given) = &self.output else { return Ok(None) };
+        let owner = caller.map(|caller| caller.credentials.clone());
+        let open = || {
+            let path = std::path::absolute(given)?;
+            let Ok(found) = fs::symlink_metadata(&path) else {
+                File::create_new(&path)?;
+                fs::remove_file(&path)?;
+                return Ok((path, None));
+            };
+            let file = File::options().append(true).create(true).open(&path)?;
+            let replaceable = found.is_file() && sibling(&path).is_ok();
+            Ok((path, (!replaceable).then_some(file)))
+        };
+        let (path, in_place) =
+            on_behalf(owner.as_ref(), open).with_context(|| cannot_write(given))?;
+        Ok(Some(OutputFile {
+            path,
+            format: self.format.unwrap_or(Format::of_file(given)),
+            owner,
+            in_place,
+        }))
+    }
+
+    /// Prints the report: as text if a file gets it too.
+    pub(super) fn print(
+        &self,
+        record: &Record,
+        stream: impl RawStream + AsLockedWrite,
+    ) -> Result<()> {
+        let format = self.format.filter(|_| self.output.is_none()).unwrap_or(Format::Text);
+        let mut bytes = Vec::new();
+        format.write(record, &mut bytes)?;
+        let mut stream = if format == Format::Text {
+            AutoStream::auto(stream)
+        } else {
+            AutoStream::always_ansi(stream)
+        };
+        match stream.write_all(&bytes) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            result => result.context("cannot print the report"),
+        }
+    }
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write the report to {}", path.display())
+}
+
+impl OutputFile {
+    pub(super) fn write(self, record: &Record) -> Result<()> {
+        let write = || {
+            let mut bytes = Vec::new();
+            self.format.write(record, &mut bytes)?;
+            if self.format == Format::Text {
+                bytes = anstream::adapter::strip_bytes(&bytes).into_vec();
+            }
+            if let Some(mut file) = self.in_place.as_ref() {
+                // What the job wrote to /dev/stdout stays, even where that is a file.
+                if file.metadata()?.is_file()
+                    && !["/dev", "/proc"].iter().any(|it| self.path.starts_with(it))
+                {
+                    file.set_len(0)?;
+                }
+                return Ok(file.write_all(&bytes)?);
+            }
+            let mut file = sibling(&self.path)?;
+            file.write_all(&bytes)?;
+            if let Ok(old) = fs::metadata(&self.path) {
+                file.as_file().set_permissions(old.permissions())?;
+            }
+            Ok(file.persist(&self.path).map(drop)?)
+        };
+        on_behalf(self.owner.as_ref(), write).with_context(|| cannot_write(&self.path))
+    }
+}

@@ -1,0 +1,241 @@
+//! Reads the machine code of MPI's entry points: where they return, where they jump to instead,
+//! and where a probe can safely go.
+
+use super::{
+    image::{Image, Kind, Purpose},
+    source::Source,
+};
+use anyhow::Result;
+use ballast_common::activity::Activity;
+use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
+use iced_x86::{Decoder, EncodingKind, FlowControl, Instruction, Mnemonic, Register};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
+
+/// No entry point is longer, nor made of more parts.
+const MAX_FUNCTION_BYTES: u64 = 1 << 20;
+const MAX_PARTS: usize = 32;
+const MAX_INSTRUCTION_BYTES: u64 = 15;
+
+/// The code of one image.
+pub struct Code<'a> {
+    image: &'a Image,
+    source: &'a Source,
+    /// Where functions begin, named or not.
+    starts: Vec<u64>,
+}
+
+/// What one stretch of code does.
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Exits {
+    returns: Vec<u64>,
+    /// Targets of direct jumps that lie outside it.
+    jumps: Vec<u64>,
+}
+
+/// Addresses to probe for `--exact`.
+#[derive(Debug, Default)]
+pub struct CallSites {
+    /// One in each timed entry point.
+    pub entries: BTreeSet<u64>,
+    /// Their `ret` instructions.
+    pub exits: BTreeSet<u64>,
+}
+
+fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
+    Decoder::with_ip(64, bytes, address, 0).into_iter().take_while(|it| !it.is_invalid())
+}
+
+/// The kernel emulates or steps a probed instruction. It takes some vector instructions for
+/// branches with the same opcode (arch/x86/kernel/uprobes.c, `branch_setup_xol_ops`), and refuses
+/// locked ones.
+fn can_be_probed(instruction: &Instruction) -> bool {
+    instruction.encoding() == EncodingKind::Legacy
+        && !instruction.has_lock_prefix()
+        && !matches!(
+            instruction.mnemonic(),
+            Mnemonic::Endbr64 | Mnemonic::Int3 | Mnemonic::Hlt | Mnemonic::Ud2
+        )
+}
+
+/// The best place for an entry probe, before anything moves the stack pointer or branches.
+/// A `push` is emulated, which costs a quarter of a step.
+fn entry_site(bytes: &[u8], address: u64) -> Option<u64> {
+    let mut first = None;
+    for instruction in decode(bytes, address) {
+        if instruction.mnemonic() == Mnemonic::Push {
+            return Some(instruction.ip());
+        }
+        first = first.or(can_be_probed(&instruction).then(|| instruction.ip()));
+        if instruction.flow_control() != FlowControl::Next
+            || instruction.is_stack_instruction()
+            || instruction.op0_register() == Register::RSP
+        {
+            break;
+        }
+    }
+    first
+}
+
+fn exits(bytes: &[u8], address: u64) -> Exits {
+    let inside = address..address.saturating_add(bytes.len() as u64);
+    let mut exits = Exits::default();
+    let first = decode(bytes, address).find(|it| it.mnemonic() != Mnemonic::Endbr64);
+    if first.is_some_and(|it| it.flow_control() == FlowControl::IndirectBranch) {
+        // A stub in the PLT. What follows it belongs to other functions.
+        return exits;
+    }
+    for instruction in decode(bytes, address) {
+        match instruction.flow_control() {
+            FlowControl::Return => exits.returns.push(instruction.ip()),
+            FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch
+                if !inside.contains(&instruction.near_branch_target()) =>
+            {
+                exits.jumps.push(instruction.near_branch_target());
+            }
+            _ => {}
+        }
+    }
+    exits
+}
+
+impl<'a> Code<'a> {
+    /// Prepares to read `image`'s code.
+    pub fn new(image: &'a Image, source: &'a Source) -> Result<Self> {
+        let mut starts: Vec<u64> = image.functions.keys().copied().collect();
+        if let Some(range) = image.geometry.eh_frame_hdr.clone().filter(|_| !starts.is_empty()) {
+            let bases = BaseAddresses::default().set_eh_frame_hdr(range.start);
+            let bytes = image.geometry.read(source, range)?;
+            let header = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, 8)?;
+            if let Some(table) = header.table() {
+                let mut entries = table.iter(&bases);
+                while let Some((start, _)) = entries.next()? {
+                    starts.push(start.direct()?);
+                }
+            }
+        }
+        starts.sort_unstable();
+        Ok(Self { image, source, starts })
+    }
+
+    /// The function that begins at `start`, if one does.
+    fn extent(&self, start: u64) -> Option<Range<u64>> {
+        self.starts.binary_search(&start).ok()?;
+        let stated = self.image.functions.get(&start).map(|it| it.end).filter(|end| *end > start);
+        let next =
+            || self.starts.get(self.starts.partition_point(|other| *other <= start)).copied();
+        Some(start..stated.or_else(next)?.min(start.saturating_add(MAX_FUNCTION_BYTES)))
+    }
+
+    fn bytes(&self, start: u64) -> Result<Vec<u8>> {
+        self.extent(start).map_or(Ok(vec![]), |range| self.image.geometry.read(self.source, range))
+    }
+
+    /// The entry point at `entry`, then the functions of MPI's that it ends in by direct jumps.
+    fn parts(&self, entry: u64) -> Result<Vec<(u64, Exits)>> {
+        let (mut parts, mut wanted) = (Vec::<(u64, Exits)>::new(), vec![entry]);
+        while let Some(start) = wanted.pop().filter(|_| parts.len() < MAX_PARTS) {
+            let purpose = self.image.functions.get(&start).map(|function| function.purpose);
+            // An unnamed function is trusted only in MPI's own library.
+            let ours = purpose.map_or(self.image.kind == Kind::Mpi, |it| it != Purpose::Foreign);
+            if ours && parts.iter().all(|(seen, _)| *seen != start) {
+                let found = exits(&self.bytes(start)?, start);
+                wanted.extend(&found.jumps);
+                if found != Exits::default() || start == entry {
+                    parts.push((start, found));
+                }
+            }
+        }
+        Ok(parts)
+    }
+
+    fn entries(&self, wanted: impl Fn(Activity) -> bool) -> impl Iterator<Item = u64> {
+        self.image.entries().filter(move |(_, activity)| wanted(*activity)).map(|(start, _)| start)
+    }
+
+    /// Where Init returns. A function that Init jumps to may serve others too, so it counts only
+    /// if Init has no `ret` of its own.
+    pub fn init_exits(&self) -> Result<BTreeSet<u64>> {
+        let mut all = BTreeSet::new();
+        for entry in self.entries(|activity| activity == Activity::INIT) {
+            let returns = self.parts(entry)?.into_iter().map(|(_, exits)| exits.returns);
+            all.extend(returns.into_iter().find(|returns| !returns.is_empty()).unwrap_or_default());
+        }
+        Ok(all)
+    }
+
+    /// Where to probe the entry points that are `wanted`.
+    pub fn entry_sites(&self, wanted: impl Fn(Activity) -> bool) -> Result<BTreeSet<u64>> {
+        let site = |start| self.bytes(start).map(|bytes| entry_site(&bytes, start)).transpose();
+        self.entries(wanted).filter_map(site).collect()
+    }
+
+    /// Where to probe every timed call.
+    pub fn call_sites(&self) -> Result<CallSites> {
+        let mut sites =
+            CallSites { entries: self.entry_sites(Activity::is_mpi)?, exits: BTreeSet::new() };
+        for entry in self.entries(Activity::is_mpi) {
+            sites.exits.extend(self.parts(entry)?.into_iter().flat_map(|(_, exits)| exits.returns));
+        }
+        Ok(sites)
+    }
+
+    /// Whether the instruction at `address` can take a probe.
+    pub fn can_probe(&self, address: u64) -> bool {
+        let bytes = self
+            .image
+            .geometry
+            .read(self.source, address..address.saturating_add(MAX_INSTRUCTION_BYTES));
+        bytes.is_ok_and(|bytes| decode(&bytes, address).next().is_some_and(|it| can_be_probed(&it)))
+    }
+
+    /// MPI's code, in order of address. An entry point that ends in a jump leaves no frame, so what
+    /// it jumps to takes its name, unless other entry points jump there too.
+    pub fn mpi_ranges(&self) -> Result<Vec<(Range<u64>, Activity)>> {
+        let mut marks = BTreeMap::new();
+        for (entry, activity) in self.image.entries() {
+            for (start, _) in self.parts(entry)? {
+                let mark = marks.entry(start).or_insert(activity);
+                if *mark != activity {
+                    *mark = Activity::INTERNAL;
+                }
+            }
+        }
+        for (&start, function) in &self.image.functions {
+            if let Purpose::Entry(activity) | Purpose::Internal(activity) = function.purpose {
+                marks.insert(start, activity);
+            }
+        }
+        Ok(marks.into_iter().filter_map(|(start, it)| Some((self.extent(start)?, it))).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+    const VZEROUPPER: [u8; 3] = [0xc5, 0xf8, 0x77];
+    const XOR_EAX: [u8; 2] = [0x31, 0xc0];
+    const SUB_RSP: [u8; 4] = [0x48, 0x83, 0xec, 0x08];
+    const PUSH_RBP: [u8; 1] = [0x55];
+    const RET: [u8; 1] = [0xc3];
+
+    #[test]
+    fn an_entry_probe_prefers_a_push_and_comes_before_the_stack_moves() {
+        let site = |code: &[&[u8]]| entry_site(&code.concat(), 100);
+        assert_eq!(site(&[&ENDBR64, &XOR_EAX, &PUSH_RBP]), Some(106));
+        assert_eq!(site(&[&ENDBR64, &SUB_RSP, &PUSH_RBP]), Some(104));
+        assert_eq!(site(&[&VZEROUPPER, &XOR_EAX, &RET, &PUSH_RBP]), Some(103));
+    }
+
+    #[test]
+    fn returns_and_jumps_out_are_exits() {
+        let code = [[0x74, 0x01].as_slice(), &RET, &[0xe9, 0x10, 0, 0, 0]].concat();
+        assert_eq!(exits(&code, 100), Exits { returns: vec![102], jumps: vec![124] });
+        let stub = [[0xff, 0x25, 0, 0, 0, 0].as_slice(), &RET].concat();
+        assert_eq!(exits(&stub, 100), Exits::default());
+    }
+}

@@ -1,0 +1,162 @@
+//! What one executable or library holds of MPI, going by its symbols and never by its name.
+
+use super::{
+    elf::{Elf, Geometry},
+    names::{self, Functions},
+    source::Source,
+};
+use anyhow::{Result, ensure};
+use ballast_common::activity::Activity;
+use std::collections::{BTreeMap, HashSet};
+
+/// MPI 4.1 has about 500 functions, and a file holds a handful of bindings at most.
+const MAX_FUNCTIONS: usize = 4096;
+
+/// What a named function is to MPI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Applications call it.
+    Entry(Activity),
+    /// MPI calls it.
+    Internal(Activity),
+    /// It is MPI's if an entry point jumps to it.
+    Body,
+    /// It is somebody else's.
+    Foreign,
+}
+
+/// A function in the symbol tables.
+#[derive(Clone, Copy, Debug)]
+pub struct Function {
+    /// The address after its last.
+    pub end: u64,
+    /// What it is for.
+    pub purpose: Purpose,
+}
+
+/// How a file as a whole stands to MPI.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    /// It defines `PMPI_Init`: a process that maps it may be a rank.
+    Mpi,
+    /// It is one Open MPI component, and so MPI's code throughout.
+    Component,
+    /// It is a layer under MPI, such as UCX or PMIx.
+    Transport,
+    /// Anything else. Language bindings and PMPI tools are of this kind, and have entry points.
+    #[default]
+    Other,
+}
+
+/// One file.
+#[derive(Debug, Default)]
+pub struct Image {
+    /// How it stands to MPI.
+    pub kind: Kind,
+    /// The name that other files need it by.
+    pub soname: Option<String>,
+    /// The libraries that it needs.
+    pub needed: Vec<String>,
+    /// Where things are in it.
+    pub geometry: Geometry,
+    /// Its named functions by address; empty unless it has entry points.
+    pub functions: BTreeMap<u64, Function>,
+}
+
+impl Image {
+    /// Reads a file. One that is no program for this machine gives an empty image.
+    pub fn read(source: &Source, numbers: &Functions) -> Result<Self> {
+        let Some(elf) = Elf::read(source)? else { return Ok(Self::default()) };
+        let (mut kind, mut twins, mut components) = (Kind::Other, HashSet::new(), HashSet::new());
+        for symbol in elf.symbols() {
+            if let Some(name) = names::entry_name(symbol.name).filter(|name| name.profiling) {
+                twins.insert(name.function);
+                ensure!(
+                    twins.len() <= MAX_FUNCTIONS,
+                    "it names over {MAX_FUNCTIONS} MPI functions"
+                );
+                if symbol.defined && matches!(symbol.name, "PMPI_Init" | "PMPI_Init_thread") {
+                    kind = Kind::Mpi;
+                }
+            } else if symbol.defined && !symbol.function && names::is_component(symbol.name) {
+                components.insert(symbol.name);
+            } else if symbol.defined && kind == Kind::Other && names::marks_transport(symbol.name) {
+                kind = Kind::Transport;
+            }
+        }
+        // Open MPI's base libraries hold several components, and hooks on the application's munmap.
+        if kind == Kind::Other && components.len() == 1 {
+            kind = Kind::Component;
+        }
+
+        let mut functions = BTreeMap::new();
+        for symbol in elf.symbols().take_while(|_| !twins.is_empty()) {
+            if !symbol.defined || !symbol.function {
+                continue;
+            }
+            let entry =
+                names::entry_name(symbol.name).filter(|name| twins.contains(&name.function));
+            let internal = || names::internal_activity(symbol.name).filter(|_| kind == Kind::Mpi);
+            let purpose = match entry {
+                Some(name) => Purpose::Entry(numbers.activity(&name.function)),
+                None if names::may_be_entry_body(symbol.name) => Purpose::Body,
+                None => internal().map_or(Purpose::Foreign, Purpose::Internal),
+            };
+            let function = Function { end: symbol.addresses.end, purpose };
+            let known = functions.entry(symbol.addresses.start).or_insert(function);
+            if matches!(purpose, Purpose::Entry(_)) {
+                *known = function;
+            }
+        }
+        let Elf { geometry, soname, needed, .. } = elf;
+        let mut image = Self { kind, soname, needed, geometry, functions };
+        if image.entries().next().is_none() {
+            image.functions.clear();
+        }
+        Ok(image)
+    }
+
+    /// The address and the function of each entry point.
+    pub fn entries(&self) -> impl Iterator<Item = (u64, Activity)> {
+        self.functions.iter().filter_map(|(&address, function)| match function.purpose {
+            Purpose::Entry(activity) => Some((address, activity)),
+            _ => None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::Write;
+
+    fn read(bytes: &[u8]) -> Result<Image> {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(bytes).unwrap();
+        Image::read(&Source::new(file, 0), &Functions::default())
+    }
+
+    #[test]
+    fn an_ordinary_program_holds_no_mpi() {
+        let image = read(&std::fs::read("/bin/sh").unwrap()).unwrap();
+        assert_eq!((image.kind, image.functions.len()), (Kind::Other, 0));
+        assert!(image.needed.iter().any(|name| name.starts_with("libc.")));
+        assert!(image.geometry.eh_frame_hdr.is_some());
+    }
+
+    #[test]
+    fn damaged_files_give_errors_or_images_and_never_panic() {
+        let sound = std::fs::read("/bin/true").unwrap();
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut refused = 0;
+        for _ in 0..500 {
+            let mut bytes = sound.clone();
+            for _ in 0..20 {
+                bytes[random.usize(16..2048)] = random.u8(..);
+            }
+            refused += usize::from(read(&bytes).is_err());
+        }
+        assert!((1..500).contains(&refused), "{refused}");
+        assert!(read(&sound[..100]).is_err());
+    }
+}

@@ -1,0 +1,14 @@
+//! From a process to a rank: which files it has mapped, which of them are MPI, where MPI's
+//! functions are, and which world the process was launched into.
+//!
+//! Everything read here belongs to a user, and is treated as untrusted input.
+
+pub mod code;
+pub mod elf;
+pub mod image;
+pub mod launcher;
+pub mod memo;
+pub mod names;
+pub mod owners;
+pub mod source;
+pub mod survey;

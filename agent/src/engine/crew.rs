@@ -1,0 +1,179 @@
+//! Runs each process's follower on a thread, one pass at a time, and gathers what they report.
+
+use crate::{
+    kernel::uprobes::Attachment,
+    measure::follow::{Follower, News, Probing, Workshop},
+};
+use anyhow::Result;
+use ballast_common::{
+    event::{Event, Kind},
+    units::{KernelPid, Pid},
+};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::{
+    collections::HashMap,
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
+
+/// Passes beyond this many at once wait their turn.
+const MAX_THREADS: usize = 512;
+/// Of more events than this for one pass, only the fact that there were any is kept.
+const MAX_EVENTS: usize = 1024;
+/// `MPI_Init` loads libraries by the dozen. One pass serves all that come in this time.
+const GATHERING: Duration = Duration::from_millis(5);
+
+/// What the engine hears of a process.
+pub(super) enum Report {
+    News(News),
+    /// It was adopted, and is gone or holds no MPI any more.
+    Lost,
+}
+
+enum Message {
+    News(News),
+    /// The pass is over. The flag says whether the process holds an MPI.
+    Home(Option<Box<Follower>>, bool),
+}
+
+#[derive(Default)]
+struct Post {
+    pid: Pid,
+    events: Vec<Event>,
+    follower: Option<Box<Follower>>,
+    /// The follower is on a thread.
+    away: bool,
+    /// The program that the follower knows has ended.
+    dismissed: bool,
+}
+
+pub(super) struct Crew {
+    workshop: Arc<Workshop>,
+    probing: Probing,
+    posts: HashMap<KernelPid, Post>,
+    sender: mpsc::Sender<(KernelPid, Message)>,
+    receiver: mpsc::Receiver<(KernelPid, Message)>,
+    doorbell: Arc<EventFd>,
+    /// Probes that are no longer wanted.
+    pub(super) retired: Vec<Attachment>,
+}
+
+impl Crew {
+    pub(super) fn new(workshop: Arc<Workshop>, probing: Probing) -> Result<Self> {
+        let (sender, receiver) = mpsc::channel();
+        let doorbell =
+            Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        Ok(Self {
+            workshop,
+            probing,
+            posts: HashMap::new(),
+            sender,
+            receiver,
+            doorbell,
+            retired: Vec::new(),
+        })
+    }
+
+    /// Readable when there are reports.
+    pub(super) fn doorbell(&self) -> BorrowedFd<'_> {
+        self.doorbell.as_fd()
+    }
+
+    /// Queues an event for its process's next pass.
+    pub(super) fn post(&mut self, event: Event) {
+        let post = self.posts.entry(event.tgid).or_default();
+        post.pid = event.pid;
+        if post.events.len() >= MAX_EVENTS {
+            post.events = vec![Event { kind: Kind::FORKED, ..event }];
+        }
+        post.events.push(event);
+    }
+
+    /// Lets the follower of an ended program go. After exec, the next event gets a new one.
+    pub(super) fn dismiss(&mut self, tgid: KernelPid) {
+        if let Some(post) = self.posts.get_mut(&tgid) {
+            post.dismissed = true;
+        }
+    }
+
+    pub(super) fn take_reports(&mut self) -> Vec<(KernelPid, Report)> {
+        let _ = self.doorbell.read();
+        let mut reports = Vec::new();
+        for (tgid, message) in self.receiver.try_iter() {
+            let Some(post) = self.posts.get_mut(&tgid) else { continue };
+            match message {
+                Message::News(_) if post.dismissed => {}
+                Message::News(news) => reports.push((tgid, Report::News(news))),
+                Message::Home(follower, holds_mpi) => {
+                    if !holds_mpi
+                        && !post.dismissed
+                        && follower.as_ref().is_some_and(|it| it.has_adopted())
+                    {
+                        reports.push((tgid, Report::Lost));
+                    }
+                    (post.follower, post.away) = (follower, false);
+                    post.dismissed |= !holds_mpi;
+                }
+            }
+        }
+        reports
+    }
+
+    /// Starts a pass for each process that has events.
+    pub(super) fn dispatch(&mut self) {
+        let mut away = self.posts.values().filter(|post| post.away).count();
+        for (&tgid, post) in self.posts.iter_mut().filter(|(_, post)| !post.away) {
+            if std::mem::take(&mut post.dismissed) {
+                self.retired.extend(post.follower.take().into_iter().flat_map(|it| it.attachments));
+            }
+            if post.events.is_empty() || away >= MAX_THREADS {
+                continue;
+            }
+            let (sender, doorbell) = (self.sender.clone(), Arc::clone(&self.doorbell));
+            let send = move |message| {
+                drop(sender.send((tgid, message)));
+                let _ = doorbell.write(1);
+            };
+            let (workshop, probing, pid) = (Arc::clone(&self.workshop), self.probing, post.pid);
+            let (follower, events) = (post.follower.take(), std::mem::take(&mut post.events));
+            let work = move || {
+                let new = || Follower::new(workshop, tgid, pid, probing).ok().map(Box::new);
+                let mut follower = follower.or_else(new);
+                let holds_mpi = follower
+                    .as_mut()
+                    .is_some_and(|it| pass(it, &events, &|news| send(Message::News(news))));
+                send(Message::Home(follower, holds_mpi));
+            };
+            match thread::Builder::new().name("follower".into()).spawn(work) {
+                Ok(_) => (post.away, away) = (true, away + 1),
+                Err(error) => {
+                    tracing::warn!("cannot start a thread to look at process {pid}: {error}");
+                }
+            }
+        }
+        self.posts
+            .retain(|_, post| post.away || post.follower.is_some() || !post.events.is_empty());
+    }
+
+    /// All probes but those of followers that are away.
+    pub(super) fn take_attachments(&mut self) -> Vec<Attachment> {
+        let followers = self.posts.values_mut().filter_map(|post| post.follower.as_mut());
+        followers.flat_map(|it| it.attachments.drain(..)).chain(self.retired.drain(..)).collect()
+    }
+}
+
+/// One pass. A failure costs the process its detail and no more, unless the process is gone.
+fn pass(follower: &mut Follower, events: &[Event], tell: &dyn Fn(News)) -> bool {
+    if follower.has_adopted() && events.iter().all(|event| event.kind == Kind::MAPPED) {
+        thread::sleep(GATHERING);
+    }
+    follower.pass(events, tell).unwrap_or_else(|error| {
+        let alive = follower.is_alive();
+        if alive {
+            tell(News::Problem(format!("{error:#}")));
+        }
+        alive && follower.has_adopted()
+    })
+}

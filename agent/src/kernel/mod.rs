@@ -1,0 +1,33 @@
+//! Loading and attaching the kernel programs, and the system calls that Rust has no safe form of.
+//! This is the crate's only unsafe code.
+
+#![expect(unsafe_code, reason = "bpf(2), perf_event_open(2), mmap and fork are raw")]
+
+mod btf;
+pub mod child;
+pub mod closer;
+pub mod features;
+pub mod hold;
+pub mod maps;
+pub mod probe_cost;
+pub mod programs;
+pub mod sampler;
+mod sys;
+mod tracefs;
+pub mod uprobes;
+
+use ballast_common::units::Nanos;
+use nix::time::{ClockId, clock_gettime};
+use std::time::Duration;
+
+/// Puts this thread, and those that it starts, ahead of the job's where that is allowed. The work
+/// that follows a rank's start is then done during Init, and not in the window.
+pub fn hurry() {
+    // SAFETY: the call takes only integers.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -15) };
+}
+
+/// The clock that the kernel programs read.
+pub fn now() -> Nanos {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default().into()
+}

@@ -1,0 +1,82 @@
+//! One cpu-clock event for each CPU that measured threads use.
+//!
+//! A timer's period is fixed, so a job whose steps keep time with it would always be caught at the
+//! same point. Each CPU's period is therefore drawn anew, on its own, every few dozen samples.
+
+use super::{
+    maps::Maps,
+    sys::{self, Trigger},
+};
+use anyhow::{Context, Result};
+use ballast_common::{
+    settings::Sampling,
+    units::{Cpu, Nanos},
+};
+use std::{
+    collections::BTreeMap,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+};
+
+/// A period is kept for about this many samples.
+const SAMPLES_PER_DRAW: u64 = 48;
+/// How far a drawn rate may be from the mean, as a share of it.
+const JITTER: f64 = 0.25;
+
+struct Timer {
+    event: OwnedFd,
+    mean_period: Nanos,
+    redraw_at: Nanos,
+}
+
+/// The running samplers.
+pub struct Samplers {
+    program: OwnedFd,
+    maps: Arc<Maps>,
+    timers: BTreeMap<Cpu, Timer>,
+}
+
+fn draw(mean_period: Nanos) -> Nanos {
+    mean_period.scaled(1.0 / (1.0 + JITTER * (2.0 * fastrand::f64() - 1.0)))
+}
+
+impl Samplers {
+    pub(super) fn new(program: OwnedFd, maps: Arc<Maps>) -> Self {
+        Self { program, maps, timers: BTreeMap::new() }
+    }
+
+    /// Samples exactly these CPUs, at these mean periods. Every CPU is tried, whichever fail.
+    pub fn set(&mut self, plan: &BTreeMap<Cpu, Nanos>) -> Result<()> {
+        for (cpu, _) in self.timers.extract_if(.., |cpu, _| !plan.contains_key(cpu)) {
+            self.maps.sampling.insert(&cpu, &Sampling::default())?;
+        }
+        let results: Vec<_> = plan.iter().map(|(&cpu, &period)| self.start(cpu, period)).collect();
+        results.into_iter().collect()
+    }
+
+    fn start(&mut self, cpu: Cpu, mean_period: Nanos) -> Result<()> {
+        if self.timers.get(&cpu).is_some_and(|timer| timer.mean_period == mean_period) {
+            return Ok(());
+        }
+        self.maps.sampling.insert(&cpu, &Sampling { period: mean_period })?;
+        let event = sys::perf_event(Trigger::Clock(cpu, draw(mean_period)), self.program.as_fd())
+            .with_context(|| format!("cannot sample CPU {cpu}"))?;
+        let redraw_at = super::now() + Nanos(mean_period.0 * SAMPLES_PER_DRAW);
+        self.timers.insert(cpu, Timer { event, mean_period, redraw_at });
+        Ok(())
+    }
+
+    /// Draws the periods that are due, and says when the next are.
+    pub fn jitter(&mut self, now: Nanos) -> Option<Nanos> {
+        for (cpu, timer) in &mut self.timers {
+            // Those that are nearly due come along, to save the agent a wake-up.
+            if timer.redraw_at - now < Nanos(timer.mean_period.0 * SAMPLES_PER_DRAW / 2) {
+                timer.redraw_at = now + Nanos(timer.mean_period.0 * SAMPLES_PER_DRAW);
+                if let Err(error) = sys::set_period(timer.event.as_fd(), draw(timer.mean_period)) {
+                    tracing::debug!("cannot change the sampling period of CPU {cpu}: {error}");
+                }
+            }
+        }
+        self.timers.values().map(|timer| timer.redraw_at).min()
+    }
+}

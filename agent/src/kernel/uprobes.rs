@@ -1,0 +1,138 @@
+//! Attaches a uprobe program to many addresses of one file, in one process.
+//!
+//! Removing a perf uprobe waits for RCU, about 0.1 s each, so probes always come in sets: a
+//! `uprobe_multi` link where the kernel has it, and otherwise one trace event with many probes.
+//! aya 0.14 can make neither, so these programs are relocated with `aya_obj` and loaded here.
+
+use super::{
+    maps::map_data,
+    programs::{OBJECT, refused},
+    sys::{self, Trigger},
+    tracefs::{Definition, Tracefs},
+};
+use anyhow::{Context, Result, anyhow};
+use aya::Ebpf;
+use aya_obj::{Object, generated::bpf_insn};
+use ballast_common::units::Pid;
+use std::{
+    ffi::CString,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    sync::{Arc, OnceLock},
+};
+
+/// The programs of `ebpf/src/probes.rs`.
+#[derive(Clone, Copy, Debug)]
+pub enum Probe {
+    /// Opens the window.
+    InitReturns,
+    /// Closes the window.
+    FinalizeCalled,
+    /// Starts timing a call.
+    CallBegins,
+    /// Stops timing a call.
+    CallEnds,
+}
+
+const NAMES: [&str; 4] = ["init_returns", "finalize_called", "call_begins", "call_ends"];
+
+struct Program {
+    instructions: Vec<bpf_insn>,
+    license: CString,
+    loaded: OnceLock<Result<OwnedFd, String>>,
+}
+
+impl Program {
+    fn load(&self, multi: bool) -> Result<BorrowedFd<'_>> {
+        let load = || sys::load_uprobe(&self.instructions, &self.license, multi);
+        let loaded = self.loaded.get_or_init(|| load().map_err(|error| error.to_string()));
+        loaded.as_ref().map(AsFd::as_fd).map_err(|error| anyhow!("{error}"))
+    }
+}
+
+/// Attaches probes, in whichever way this kernel allows.
+pub struct Prober {
+    programs: Vec<Program>,
+    /// Present on kernels without a sound `uprobe_multi`.
+    tracefs: Option<Result<Arc<Tracefs>, String>>,
+}
+
+/// A set of probes, removed when dropped. That can take a while: see [`super::closer`].
+pub struct Attachment {
+    pub(super) fd: OwnedFd,
+    /// Dropped after `fd`, since an event that is in use cannot be deleted.
+    pub(super) definition: Option<Definition>,
+}
+
+impl Prober {
+    pub(super) fn new(ebpf: &Ebpf) -> Result<Self> {
+        let mut object = Object::parse(OBJECT)?;
+        let definitions: Vec<_> = object.maps.drain().collect();
+        let maps = definitions.iter().map(|(name, definition)| {
+            Ok((name.as_str(), map_data(ebpf, name)?.fd().as_fd().as_raw_fd(), definition))
+        });
+        let sections = object.functions.keys().map(|(section, _)| *section).collect();
+        object.relocate_maps(maps.collect::<Result<Vec<_>>>()?.into_iter(), &sections)?;
+        object.relocate_calls(&sections)?;
+        let programs = NAMES.iter().map(|&name| {
+            let program =
+                object.programs.get(name).with_context(|| format!("no program {name}"))?;
+            let instructions = object.functions[&program.function_key()].instructions.clone();
+            Ok(Program { instructions, license: program.license.clone(), loaded: OnceLock::new() })
+        });
+        let programs: Vec<_> = programs.collect::<Result<_>>()?;
+        let mount = || Tracefs::mount().map(Arc::new).map_err(|error| format!("{error:#}"));
+        let tracefs = (!has_multi()).then(mount);
+        Ok(Self { programs, tracefs })
+    }
+
+    /// How probes are attached, for people.
+    pub fn method(&self) -> &'static str {
+        if self.tracefs.is_some() { "trace events" } else { "uprobe_multi" }
+    }
+
+    /// Has the verifier check a program now, so that attaching it later is quick.
+    pub fn prepare(&self, probe: Probe) -> Result<BorrowedFd<'_>> {
+        let program = &self.programs[probe as usize];
+        program.load(self.tracefs.is_none()).with_context(|| refused(NAMES[probe as usize]))
+    }
+
+    /// Runs `probe` whenever process `pid` reaches one of the `offsets` in `file`.
+    pub fn attach(
+        &self,
+        probe: Probe,
+        file: BorrowedFd,
+        offsets: &[u64],
+        pid: Pid,
+    ) -> Result<Attachment> {
+        let program = self.prepare(probe)?;
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let (fd, definition) = match &self.tracefs {
+            None => (sys::link_uprobes(program, &CString::new(path)?, offsets, pid), None),
+            Some(Err(problem)) => return Err(anyhow!("{problem}")),
+            Some(Ok(tracefs)) => {
+                let definition = tracefs.define(&path, offsets)?;
+                (
+                    sys::perf_event(Trigger::TraceEvent(definition.id()?, pid), program),
+                    Some(definition),
+                )
+            }
+        };
+        Ok(Attachment { fd: fd.context("cannot attach uprobes")?, definition })
+    }
+}
+
+/// Whether the kernel has `uprobe_multi`, with a pid filter that covers every thread.
+///
+/// The fix for the filter (46ba0e49b642) came with a check that refuses a negative pid before it
+/// looks at the path, so the two errors tell a sound kernel from the others.
+fn has_multi() -> bool {
+    // `r0 = 0; exit`
+    let nothing = [0xb7, 0x95].map(|code| {
+        let no_registers = bpf_insn::new_bitfield_1(0, 0);
+        bpf_insn { code, _bitfield_align_1: [], _bitfield_1: no_registers, off: 0, imm: 0 }
+    });
+    sys::load_uprobe(&nothing, c"", true).is_ok_and(|program| {
+        let error = |pid| sys::link_uprobes(program.as_fd(), c"/", &[0], pid).err()?.raw_os_error();
+        error(Pid(0)) == Some(libc::EBADF) && error(Pid(u32::MAX)) == Some(libc::EINVAL)
+    })
+}

@@ -1,0 +1,10 @@
+//! From kernel counters to each thread's times, and what the kernel needs in order to count:
+//! unwind tables, layouts, probes and a sampling rate.
+
+mod cfi;
+mod estimate;
+pub mod follow;
+mod layout;
+pub mod ledger;
+pub mod rate;
+pub mod worlds;

@@ -1,0 +1,104 @@
+//! A record as a JSON file, with the name and version of its format.
+
+use super::{Record, summary::JobSummary};
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::{
+    fs::File,
+    io::{Read, Write},
+    path::Path,
+};
+
+const FORMAT: &str = "ballast-job";
+const VERSION: u32 = 1;
+/// A rank takes a few KiB, so this holds some 100,000 of them.
+const MAX_BYTES: u64 = 512 << 20;
+
+#[derive(Serialize)]
+struct Written<'a> {
+    format: &'a str,
+    version: u32,
+    /// For readers other than Ballast, which works it out afresh.
+    summary: JobSummary<'a>,
+    #[serde(flatten)]
+    record: &'a Record,
+}
+
+#[derive(Deserialize)]
+struct Heading {
+    format: Option<String>,
+    version: Option<u32>,
+}
+
+/// Writes `record`, and its summary with it.
+pub fn write(record: &Record, mut out: impl Write) -> Result<()> {
+    let written =
+        Written { format: FORMAT, version: VERSION, summary: JobSummary::of(record), record };
+    serde_json::to_writer_pretty(&mut out, &written)?;
+    Ok(writeln!(out)?)
+}
+
+/// Reads the record in the file at `path`.
+pub fn read(path: &Path) -> Result<Record> {
+    let read = || {
+        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        let too_large = format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20);
+        ensure!(file.metadata()?.len() <= MAX_BYTES, too_large);
+        ensure!(file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_BYTES, too_large);
+        parse(&encoding_rs::UTF_8.decode(&bytes).0)
+    };
+    read().with_context(|| format!("cannot read the job record {}", path.display()))
+}
+
+fn parse(text: &str) -> Result<Record> {
+    const HOW: &str = "`ballast run --output FILE.json` writes one";
+    let heading: Heading =
+        serde_json::from_str(text).with_context(|| format!("it is not a record ({HOW})"))?;
+    ensure!(heading.format.as_deref() == Some(FORMAT), "it is JSON of another kind ({HOW})");
+    let version = heading.version.context("it states no version")?;
+    ensure!(
+        version == VERSION,
+        "it is of version {version}, and this Ballast reads version {VERSION}"
+    );
+    Ok(serde_json::from_str(text)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::examples;
+
+    fn written() -> (Record, String) {
+        let (record, mut bytes) = (examples::job(&[&[90, 10]]), Vec::new());
+        write(&record, &mut bytes).unwrap();
+        (record, String::from_utf8(bytes).unwrap())
+    }
+
+    #[test]
+    fn a_record_comes_back_whole_however_an_editor_saved_it() {
+        let (record, text) = written();
+        let utf16: Vec<_> =
+            format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in
+            [text.clone().into(), format!("\u{feff}{}", text.replace('\n', "\r\n")).into(), utf16]
+        {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, bytes).unwrap();
+            assert_eq!(read(file.path()).unwrap(), record);
+        }
+    }
+
+    #[test]
+    fn other_files_are_refused_with_the_cause() {
+        let (_, text) = written();
+        for (text, cause) in [
+            (text.replace("\"version\": 1", "\"version\": 2"), "of version 2"),
+            (text.replace("\"host\"", "\"hots\""), "missing field `host` at line"),
+            (text[..200].to_owned(), "EOF while parsing"),
+            (r#"{"dlbVersion": "3.7.0"}"#.to_owned(), "another kind"),
+        ] {
+            let error = format!("{:#}", parse(&text).unwrap_err());
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

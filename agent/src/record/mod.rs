@@ -1,0 +1,221 @@
+//! The job record: all that was measured, and nothing that can be worked out from it.
+//! Every report is made from one. `docs/formats.md` describes its JSON.
+
+mod cpus;
+pub mod file;
+pub mod summary;
+
+pub use cpus::{CpuSet, ranges};
+
+use ballast_common::{
+    activity::Split,
+    event::Drops,
+    units::{Nanos, Pid, RankId},
+};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// One job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// The command that was run.
+    pub command: Vec<String>,
+    /// When it started.
+    pub start_unix_ns: Nanos,
+    /// How long it took, from start to end.
+    pub elapsed_ns: Nanos,
+    /// How it ended.
+    pub outcome: Option<Outcome>,
+    /// The CPU time of all its processes.
+    pub cpu: Option<CpuTimes>,
+    /// What the kernel programs had no room for.
+    pub drops: Drops,
+    /// Why figures may be missing.
+    pub problems: Vec<String>,
+    /// Each `MPI_COMM_WORLD` that it made.
+    pub worlds: Vec<World>,
+}
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// It exited with this status.
+    Exit(i32),
+    /// This signal killed it.
+    Signal(i32),
+}
+
+/// CPU time as `time` shows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CpuTimes {
+    /// In user mode.
+    pub user_ns: Nanos,
+    /// In the kernel.
+    pub system_ns: Nanos,
+}
+
+/// The ranks of one launch.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct World {
+    /// The launcher's name for it, the same on every node.
+    pub id: String,
+    /// Who started it.
+    pub launcher: String,
+    /// How many ranks it has, measured or not.
+    pub size: Option<u32>,
+    /// The measured ones, in order.
+    pub ranks: Vec<Rank>,
+}
+
+/// One process of a world.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rank {
+    /// Its number.
+    pub rank: RankId,
+    /// Its node.
+    pub host: String,
+    /// Its process id.
+    pub pid: Pid,
+    /// The file name of its program.
+    pub program: String,
+    /// The part of its life that was measured.
+    pub window: Window,
+    /// Present if its calls were timed by probes, and not by samples.
+    pub probes: Option<Probes>,
+    /// Why its figures are worse than they could be.
+    pub problems: Vec<String>,
+    /// Its threads, the first one first.
+    pub threads: Vec<Thread>,
+}
+
+/// From the return of `MPI_Init` to the call of `MPI_Finalize`, or the nearest to that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Window {
+    /// When it opened.
+    pub start_unix_ns: Nanos,
+    /// Its length.
+    pub elapsed_ns: Nanos,
+    /// How the return of Init was found.
+    pub start: Edge,
+    /// How the call of Finalize was found.
+    pub end: Edge,
+    /// How far estimated edges may be off, together.
+    pub error_ns: Nanos,
+}
+
+impl Window {
+    /// When it closed, or was last read.
+    pub fn end_unix_ns(&self) -> Nanos {
+        self.start_unix_ns + self.elapsed_ns
+    }
+}
+
+/// How one edge of a window was found.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Edge {
+    /// By a probe.
+    #[default]
+    Exact,
+    /// From stacks.
+    Estimated,
+    /// The function was not seen: the edge is where measuring began, or where the process ended.
+    Missed,
+    /// The rank was still running.
+    Open,
+}
+
+/// What call probes did to a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Probes {
+    /// The time that they added, which is counted as MPI time.
+    pub cost_ns: Nanos,
+}
+
+/// What a thread is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// It calls MPI. Efficiencies are made of these threads.
+    #[default]
+    Caller,
+    /// It runs the application's code, and was not seen to call MPI.
+    Worker,
+    /// It is MPI's own.
+    Progress,
+    /// Its stack was never read.
+    Unknown,
+}
+
+/// One thread's time in the window.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Thread {
+    /// Its id; absent where many short-lived threads are added up.
+    pub tid: Option<Pid>,
+    /// How many threads this stands for.
+    pub count: u64,
+    /// Its name.
+    pub name: String,
+    /// What it is for.
+    pub role: Role,
+    /// The CPUs that it ran on.
+    pub cpus: CpuSet,
+    /// Time on a CPU.
+    pub on_cpu: Split,
+    /// Time waiting for a CPU.
+    pub runnable: Split,
+    /// Time blocked.
+    pub sleeping: Split,
+    /// The sampling error of its MPI time, and so of its useful time, at 99% confidence.
+    pub mpi_error_ns: Nanos,
+    /// Its MPI time by function.
+    pub functions: BTreeMap<String, FunctionTime>,
+}
+
+impl Thread {
+    /// Its time in all three states.
+    pub fn total(&self) -> Split {
+        self.on_cpu + self.runnable + self.sleeping
+    }
+
+    /// Makes this stand for `other` too.
+    pub fn absorb(&mut self, other: Self) {
+        self.tid = None;
+        self.count += other.count;
+        self.cpus.extend(other.cpus.iter());
+        self.on_cpu = self.on_cpu + other.on_cpu;
+        self.runnable = self.runnable + other.runnable;
+        self.sleeping = self.sleeping + other.sleeping;
+        self.mpi_error_ns = combined_error([self.mpi_error_ns, other.mpi_error_ns]);
+        for (name, time) in other.functions {
+            self.functions.entry(name).or_default().add(time);
+        }
+    }
+}
+
+/// The error of a sum of independent estimates.
+fn combined_error(errors: impl IntoIterator<Item = Nanos>) -> Nanos {
+    Nanos(1).scaled(errors.into_iter().map(|error| (error.0 as f64).powi(2)).sum::<f64>().sqrt())
+}
+
+/// Time in one MPI function.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FunctionTime {
+    /// The time, on and off the CPU.
+    pub time_ns: Nanos,
+    /// The number of calls, where probes counted all of them.
+    pub calls: Option<u64>,
+}
+
+impl FunctionTime {
+    /// Adds `other`. A count that lacks a part is no count.
+    pub fn add(&mut self, other: Self) {
+        let so_far = if *self == Self::default() { Some(0) } else { self.calls };
+        self.calls = so_far.zip(other.calls).map(|(a, b)| a.saturating_add(b));
+        self.time_ns += other.time_ns;
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod examples;

@@ -1,0 +1,373 @@
+//! What follows from a record: TALP's times, and the POP efficiencies with their errors.
+//!
+//! As in TALP, times are wall-clock times of the threads that call MPI. Efficiencies are shares of
+//! the classified time, and their errors are wide enough for the unknown time to be of either kind.
+
+use super::{
+    CpuSet, Edge, FunctionTime, Rank, Record, Role, Thread, World, combined_error, ranges,
+};
+use crate::discover::names::Functions;
+use ballast_common::{
+    activity::Split,
+    pop::{self, Load, Pop},
+    units::{Nanos, RankId},
+};
+use itertools::Itertools;
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+/// A share between 0 and 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Estimate {
+    /// The best value.
+    pub value: f64,
+    /// How far the truth may be from it, at 99% confidence.
+    pub error: f64,
+}
+
+impl Estimate {
+    fn divided_by(self, whole: Self) -> Self {
+        if self == whole {
+            // One node is in balance with itself, however little is known of it.
+            return Self { value: 1.0, error: 0.0 };
+        }
+        let value = pop::balance(self.value, whole.value);
+        Self {
+            value,
+            error: (self.error.hypot(value * whole.error) / whole.value.max(1e-9)).min(1.0),
+        }
+    }
+
+    /// The greatest of some shares. Any of them may be the truly greatest, within its error.
+    fn greatest(shares: impl Iterator<Item = Option<Self>>) -> Self {
+        let shares = shares.collect_vec();
+        if let [Some(only)] = shares[..] {
+            return only;
+        }
+        let most =
+            |bound: fn(Option<Self>) -> f64| shares.iter().copied().map(bound).fold(0.0, f64::max);
+        let value = most(|it| it.map_or(0.0, |it| it.value));
+        let (low, high) = (
+            most(|it| it.map_or(0.0, |it| it.value - it.error)),
+            most(|it| it.map_or(1.0, |it| it.value + it.error)),
+        );
+        Self { value, error: (value - low).max(high - value) }
+    }
+}
+
+/// The time of some threads that call MPI.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Times {
+    /// Useful, MPI and unknown time.
+    #[serde(flatten)]
+    pub split: Split,
+    /// The error of the first two.
+    pub error_ns: Nanos,
+    /// Of all that, the time spent waiting for a CPU.
+    pub preempted_ns: Nanos,
+    /// Of the useful time, the part spent asleep.
+    pub asleep_ns: Nanos,
+}
+
+impl Times {
+    /// The useful share, if any time was classified.
+    pub fn efficiency(&self) -> Option<Estimate> {
+        let Split { useful_ns, mpi_ns, unknown_ns } = self.split;
+        let value = Load { useful: useful_ns, mpi: mpi_ns }.efficiency()?;
+        let error = self.error_ns + unknown_ns.scaled(value.max(1.0 - value));
+        Some(Estimate { value, error: error.share_of(self.split.total()).min(1.0) })
+    }
+}
+
+impl From<&Thread> for Times {
+    fn from(thread: &Thread) -> Self {
+        Self {
+            split: thread.total(),
+            error_ns: thread.mpi_error_ns,
+            preempted_ns: thread.runnable.total(),
+            asleep_ns: thread.sleeping.useful_ns,
+        }
+    }
+}
+
+impl std::iter::Sum for Times {
+    fn sum<I: Iterator<Item = Self>>(times: I) -> Self {
+        times.fold(Self::default(), |a, b| Self {
+            split: a.split + b.split,
+            error_ns: combined_error([a.error_ns, b.error_ns]),
+            preempted_ns: a.preempted_ns + b.preempted_ns,
+            asleep_ns: a.asleep_ns + b.asleep_ns,
+        })
+    }
+}
+
+/// MPI time by function.
+pub type FunctionTimes<'a> = BTreeMap<&'a str, FunctionTime>;
+
+fn add_up<'a>(functions: impl Iterator<Item = (&'a str, FunctionTime)>) -> FunctionTimes<'a> {
+    let mut sums = FunctionTimes::new();
+    functions.for_each(|(name, time)| sums.entry(name).or_default().add(time));
+    sums
+}
+
+/// One rank.
+#[derive(Clone, Debug, Serialize)]
+pub struct RankSummary<'a> {
+    /// Its record.
+    #[serde(skip)]
+    pub record: &'a Rank,
+    /// Its number.
+    pub rank: RankId,
+    /// Its window, up to the last rank's call of Finalize.
+    pub elapsed_ns: Nanos,
+    /// How many of its threads call MPI, on average over the window.
+    #[serde(skip)]
+    pub callers: f64,
+    /// Those threads' time.
+    #[serde(flatten)]
+    pub times: Times,
+    /// Their MPI time by function.
+    #[serde(skip)]
+    pub functions: FunctionTimes<'a>,
+}
+
+impl<'a> RankSummary<'a> {
+    /// TALP ends with a barrier, and books the wait as MPI time. `last_end` stands in for it.
+    fn of(record: &'a Rank, last_end: Nanos) -> Self {
+        let window = record.window;
+        let callers = || record.threads.iter().filter(|thread| thread.role == Role::Caller);
+        let mut times: Times = callers().map(Times::from).sum();
+        let count = times.split.total().share_of(window.elapsed_ns);
+        let finalized = matches!(window.end, Edge::Exact | Edge::Estimated);
+        let wait = if finalized { last_end - window.end_unix_ns() } else { Nanos::ZERO };
+        let barrier = FunctionTime { time_ns: wait.scaled(count), calls: None };
+        times.split.mpi_ns += barrier.time_ns;
+        times.error_ns += window.error_ns;
+        let functions =
+            callers().flat_map(|it| &it.functions).map(|(name, time)| (name.as_str(), *time));
+        let functions = add_up(
+            functions.chain((wait != Nanos::ZERO).then_some((Functions::FINALIZE, barrier))),
+        );
+        Self {
+            record,
+            rank: record.rank,
+            elapsed_ns: window.elapsed_ns + wait,
+            callers: count,
+            times,
+            functions,
+        }
+    }
+
+    /// The CPUs that its own threads ran on.
+    pub fn cpus(&self) -> CpuSet {
+        let own =
+            self.record.threads.iter().filter(|it| matches!(it.role, Role::Caller | Role::Worker));
+        own.flat_map(|thread| thread.cpus.iter()).collect()
+    }
+
+    /// Its MPI calls within the window, where they were counted.
+    pub fn calls(&self) -> Option<u64> {
+        self.record
+            .probes
+            .map(|_| self.functions.values().filter_map(|it| it.calls).fold(0, u64::saturating_add))
+    }
+}
+
+/// The figures of a world, or of several together.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Figures<'a> {
+    /// The longest window of any rank; for several worlds, the sum of theirs.
+    pub elapsed_ns: Nanos,
+    /// The time of all threads that call MPI.
+    #[serde(flatten)]
+    pub times: Times,
+    /// The hierarchy; absent if more than half of the time is unknown.
+    pub efficiency: Option<Pop<Estimate>>,
+    /// MPI time by function.
+    pub functions: FunctionTimes<'a>,
+    /// The useful shares of the busiest node and of the busiest rank.
+    #[serde(skip)]
+    pub busiest: [Estimate; 2],
+}
+
+impl<'a> Figures<'a> {
+    fn new(
+        elapsed_ns: Nanos,
+        times: Times,
+        busiest: [Estimate; 2],
+        functions: FunctionTimes<'a>,
+    ) -> Self {
+        let whole = times
+            .efficiency()
+            .filter(|_| times.split.unknown_ns.share_of(times.split.total()) <= 0.5);
+        let efficiency =
+            whole.map(|whole| Pop::new(whole, busiest[0], busiest[1], Estimate::divided_by));
+        Self { elapsed_ns, times, efficiency, functions, busiest }
+    }
+}
+
+/// One world.
+#[derive(Clone, Debug, Serialize)]
+pub struct WorldSummary<'a> {
+    /// Its record.
+    #[serde(skip)]
+    pub record: &'a World,
+    /// The ranks that were not measured, as a list of ranges.
+    pub ranks_not_covered: String,
+    /// Its figures.
+    #[serde(flatten)]
+    pub figures: Figures<'a>,
+    /// Its ranks.
+    pub ranks: Vec<RankSummary<'a>>,
+}
+
+impl<'a> WorldSummary<'a> {
+    fn of(record: &'a World) -> Self {
+        let last_end =
+            record.ranks.iter().map(|rank| rank.window.end_unix_ns()).max().unwrap_or_default();
+        let ranks: Vec<_> =
+            record.ranks.iter().map(|rank| RankSummary::of(rank, last_end)).collect();
+        let nodes = ranks.iter().into_group_map_by(|rank| &rank.record.host);
+        let nodes = nodes
+            .values()
+            .map(|ranks| ranks.iter().map(|rank| rank.times).sum::<Times>().efficiency());
+        let busiest = [
+            Estimate::greatest(nodes),
+            Estimate::greatest(ranks.iter().map(|it| it.times.efficiency())),
+        ];
+        let figures = Figures::new(
+            ranks.iter().map(|rank| rank.elapsed_ns).max().unwrap_or_default(),
+            ranks.iter().map(|rank| rank.times).sum(),
+            busiest,
+            add_up(ranks.iter().flat_map(|rank| rank.functions.clone())),
+        );
+        Self { record, ranks_not_covered: not_covered(record), figures, ranks }
+    }
+}
+
+fn not_covered(world: &World) -> String {
+    let covered = world.ranks.iter().map(|rank| rank.rank.0).sorted_unstable();
+    let mut next = 0;
+    ranges(covered.chain(world.size).filter_map(|rank| {
+        let gap = (next < rank).then(|| next..=rank - 1);
+        next = rank.saturating_add(1);
+        gap
+    }))
+}
+
+/// A whole job.
+#[derive(Clone, Debug, Serialize)]
+pub struct JobSummary<'a> {
+    /// Its record.
+    #[serde(skip)]
+    pub record: &'a Record,
+    /// Its worlds' figures, each weighted by its time. Ranks of different worlds are never compared.
+    #[serde(flatten)]
+    pub figures: Figures<'a>,
+    /// Its worlds.
+    pub worlds: Vec<WorldSummary<'a>>,
+}
+
+impl<'a> JobSummary<'a> {
+    /// Works out everything that follows from `record`.
+    pub fn of(record: &'a Record) -> Self {
+        let worlds: Vec<_> = record.worlds.iter().map(WorldSummary::of).collect();
+        let all = || worlds.iter().map(|world| &world.figures);
+        let figures = if let [only] = &worlds[..] {
+            only.figures.clone()
+        } else {
+            let classified = |times: &Times| times.split.useful_ns + times.split.mpi_ns;
+            let times: Times = all().map(|it| it.times).sum();
+            let mean = |which: usize| {
+                all().fold(Estimate::default(), |sum, it| {
+                    let (weight, part) =
+                        (classified(&it.times).share_of(classified(&times)), it.busiest[which]);
+                    Estimate {
+                        value: sum.value + weight * part.value,
+                        error: sum.error + weight * part.error,
+                    }
+                })
+            };
+            let one_node_each =
+                all().all(|it| it.times.efficiency().is_none_or(|whole| whole == it.busiest[0]));
+            let node = times.efficiency().filter(|_| one_node_each).unwrap_or_else(|| mean(0));
+            let functions = add_up(all().flat_map(|it| it.functions.clone()));
+            Figures::new(all().map(|it| it.elapsed_ns).sum(), times, [node, mean(1)], functions)
+        };
+        Self { record, figures, worlds }
+    }
+
+    /// The ranks of all worlds.
+    pub fn ranks(&self) -> impl Iterator<Item = &RankSummary<'a>> + Clone {
+        self.worlds.iter().flat_map(|world| &world.ranks)
+    }
+
+    /// The nodes that they are on, in order of appearance.
+    pub fn hosts(&self) -> Vec<&'a str> {
+        self.ranks().map(|rank| rank.record.host.as_str()).unique().collect()
+    }
+}
+
+#[cfg(test)]
+#[expect(clippy::float_cmp, reason = "the figures are rounded first")]
+mod tests {
+    use super::*;
+    use crate::record::examples::job;
+
+    fn percent(record: &Record) -> [f64; 5] {
+        let pop = JobSummary::of(record).figures.efficiency.unwrap();
+        [
+            pop.parallel_efficiency,
+            pop.communication_efficiency,
+            pop.load_balance,
+            pop.load_balance_in,
+            pop.load_balance_out,
+        ]
+        .map(|it| (it.value * 1000.0).round() / 10.0)
+    }
+
+    #[test]
+    fn the_hierarchy_spans_nodes() {
+        assert_eq!(percent(&job(&[&[90, 50], &[40, 20]])), [50.0, 90.0, 55.6, 77.8, 71.4]);
+    }
+
+    #[test]
+    fn worlds_of_different_efficiency_are_no_imbalance() {
+        let mut record = job(&[&[90, 90]]);
+        record.worlds.extend(job(&[&[30, 30]]).worlds);
+        assert_eq!(percent(&record), [60.0, 60.0, 100.0, 100.0, 100.0]);
+    }
+
+    #[test]
+    fn a_rank_that_finalizes_early_waits_for_the_last() {
+        let mut record = job(&[&[100, 100]]);
+        let early = &mut record.worlds[0].ranks[1];
+        early.window.elapsed_ns = Nanos::millis(40_000);
+        early.threads[0].on_cpu.useful_ns = early.window.elapsed_ns;
+        assert_eq!(percent(&record)[..3], [70.0, 100.0, 70.0]);
+        assert_eq!(
+            JobSummary::of(&record).figures.functions["MPI_Finalize"].time_ns,
+            Nanos::millis(60_000)
+        );
+        record.worlds[0].ranks[1].window.end = Edge::Missed;
+        assert_eq!(percent(&record)[0], 100.0, "a rank that died did not wait");
+    }
+
+    #[test]
+    fn unknown_time_widens_the_error_until_there_is_no_figure() {
+        let mut record = job(&[&[50]]);
+        record.worlds[0].ranks[0].threads[0].on_cpu.unknown_ns = Nanos::millis(25_000);
+        let whole = JobSummary::of(&record).figures.efficiency.unwrap().parallel_efficiency;
+        assert_eq!(whole, Estimate { value: 0.5, error: 0.1 });
+        record.worlds[0].ranks[0].threads[0].on_cpu.unknown_ns = Nanos::millis(101_000);
+        assert_eq!(JobSummary::of(&record).figures.efficiency, None);
+    }
+
+    #[test]
+    fn ranks_elsewhere_are_named() {
+        let mut record = job(&[&[50; 6]]);
+        record.worlds[0].ranks.retain(|rank| [1, 2, 4].contains(&rank.rank.0));
+        record.worlds[0].size = Some(u32::MAX);
+        assert_eq!(JobSummary::of(&record).worlds[0].ranks_not_covered, "0,3,5-4294967294");
+    }
+}

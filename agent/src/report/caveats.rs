@@ -1,0 +1,132 @@
+//! What a reader must know before trusting the figures: which part of the job they cover, and how well.
+
+use super::words::{count, percent, plain, time};
+use crate::record::{
+    Edge, Outcome, Role, ranges,
+    summary::{JobSummary, RankSummary},
+};
+use ballast_common::{event::Drops, units::Nanos};
+use itertools::Itertools;
+use nix::sys::signal::Signal;
+
+/// One sentence for each thing that applies.
+pub(super) fn caveats(job: &JobSummary) -> Vec<String> {
+    let mut lines = Vec::from_iter(job.record.outcome.and_then(outcome));
+    let partial =
+        job.worlds.iter().zip(1..).filter(|(world, _)| !world.ranks_not_covered.is_empty());
+    for (world, number) in partial.take(3) {
+        let of = if job.worlds.len() > 1 { format!(" of world {number}") } else { String::new() };
+        lines.push(format!(
+            "Not covered: {}{of} (on other nodes, or never started). The figures are those of the other {}.",
+            listed(&world.ranks_not_covered),
+            count(world.ranks.len(), "rank"),
+        ));
+    }
+    for (start, end, sentence) in [
+        (
+            Some(Edge::Missed),
+            None,
+            "MPI_Init was missed in {}: the window starts where measuring did.",
+        ),
+        (Some(Edge::Estimated), None, "The return of MPI_Init is estimated from samples in {}."),
+        (None, Some(Edge::Estimated), "The call of MPI_Finalize is estimated from samples in {}."),
+        (
+            None,
+            Some(Edge::Missed),
+            "MPI_Finalize was not seen in {}: the window ends where the process did.",
+        ),
+        (None, Some(Edge::Open), "Still running when this was read: {}."),
+    ] {
+        let applies = |it: &RankSummary| {
+            Some(it.record.window.start) == start || Some(it.record.window.end) == end
+        };
+        lines.extend(which(job, applies).map(|ranks| sentence.replace("{}", &ranks)));
+    }
+    lines.extend(unknown(job));
+    lines.extend(workers(job));
+    lines.extend(probes(job));
+    for problem in job.ranks().flat_map(|rank| &rank.record.problems).unique().take(3) {
+        let ranks = which(job, |rank| rank.record.problems.contains(problem)).unwrap_or_default();
+        lines.push(format!("In {ranks}, {}.", plain(problem, 300)));
+    }
+    lines.extend(
+        job.record.problems.iter().take(3).map(|problem| format!("{}.", plain(problem, 300))),
+    );
+    let Drops { events, threads, functions } = job.record.drops;
+    for (dropped, sentence) in [
+        (events, "The kernel dropped events, so ranks may be missing."),
+        (threads, "There were more threads than Ballast can follow, so some are missing."),
+        (
+            functions,
+            "The table of MPI functions was full, so their times fall short of the MPI time.",
+        ),
+    ] {
+        lines.extend((dropped > 0).then(|| sentence.to_owned()));
+    }
+    lines
+}
+
+fn outcome(outcome: Outcome) -> Option<String> {
+    match outcome {
+        Outcome::Exit(0) => None,
+        Outcome::Exit(status) => Some(format!("The command exited with status {status}.")),
+        Outcome::Signal(number) => {
+            let name =
+                Signal::try_from(number).map_or(format!("signal {number}"), |it| it.to_string());
+            Some(format!("The command was killed by {name}."))
+        }
+    }
+}
+
+fn listed(ranks: &str) -> String {
+    format!("rank{} {}", if ranks.contains([',', '-']) { "s" } else { "" }, plain(ranks, 60))
+}
+
+/// Names the ranks that something applies to, if there are any.
+fn which(job: &JobSummary, applies: impl Fn(&RankSummary) -> bool) -> Option<String> {
+    let ranks = job.ranks().filter(|rank| applies(rank)).map(|it| it.rank.0).collect_vec();
+    match (ranks.len(), job.worlds.len()) {
+        (0, _) => None,
+        (_, 1) => Some(listed(&ranges(ranks.into_iter().map(|rank| rank..=rank)))),
+        (ranks, _) => Some(count(ranks, "rank")),
+    }
+}
+
+fn unknown(job: &JobSummary) -> Option<String> {
+    let split = job.figures.times.split;
+    let share = split.unknown_ns.share_of(split.total());
+    (share >= 0.01).then(|| {
+        format!(
+            "{} of the time is unknown: no sample fell in it, or the stack could not be read.",
+            percent(share)
+        )
+    })
+}
+
+fn workers(job: &JobSummary) -> Option<String> {
+    let workers =
+        || job.ranks().flat_map(|it| &it.record.threads).filter(|it| it.role == Role::Worker);
+    let on_cpu: Nanos = workers().map(|thread| thread.on_cpu.total()).sum();
+    let threads = workers().fold(0, |sum, it| u64::saturating_add(sum, it.count));
+    (on_cpu.share_of(job.figures.times.split.total()) >= 0.01).then(|| {
+        format!(
+            "As in TALP, the figures are those of the threads that call MPI. Beside them, {} used {} of CPU time.",
+            count(usize::try_from(threads).unwrap_or(usize::MAX), "worker thread"),
+            time(on_cpu),
+        )
+    })
+}
+
+fn probes(job: &JobSummary) -> Option<String> {
+    let cost = job
+        .ranks()
+        .filter_map(|rank| rank.record.probes)
+        .map(|it| it.cost_ns)
+        .reduce(|a, b| a + b)?;
+    let calls = job.ranks().filter_map(RankSummary::calls).fold(0, u64::saturating_add);
+    Some(format!(
+        "Probes on {calls} calls cost about {}, or {} of the time. That is counted as MPI time.",
+        time(cost),
+        percent(cost.share_of(job.figures.times.split.total())),
+    ))
+}

@@ -1,0 +1,284 @@
+//! The report for people: one screen, 80 columns wide, however large the job.
+
+use super::{
+    advice::advice,
+    caveats::caveats,
+    efficiencies,
+    words::{count, percent, plain, time},
+};
+use crate::record::{
+    Edge, Record,
+    summary::{Estimate, Figures, JobSummary, RankSummary},
+};
+use anstyle::{AnsiColor, Style};
+use ballast_common::{activity::Split, units::Nanos};
+use itertools::Itertools;
+use std::cmp::Reverse;
+
+const WIDTH: usize = 80;
+const BAR_WIDTH: usize = 24;
+const MAX_RANK_ROWS: usize = 12;
+const MAX_WORLD_ROWS: usize = 6;
+const MAX_FUNCTION_ROWS: usize = 5;
+
+const BOLD: Style = Style::new().bold();
+const DIM: Style = Style::new().dimmed();
+const GREEN: Style = AnsiColor::Green.on_default();
+const YELLOW: Style = AnsiColor::Yellow.on_default();
+const RED: Style = AnsiColor::Red.on_default();
+
+pub(super) fn render(job: &JobSummary) -> String {
+    let quoted = job
+        .record
+        .command
+        .iter()
+        .map(|word| shlex::try_quote(word).unwrap_or(word.into()))
+        .join(" ");
+    let mut heading = vec![format!("{BOLD}Ballast: {}{BOLD:#}", plain(&quoted, WIDTH - 9))];
+    let notes = paragraphs("Note: ", caveats(job));
+    let blocks = if job.worlds.is_empty() {
+        heading.extend(without_mpi(job.record));
+        vec![heading, notes]
+    } else {
+        heading.push(scope(job));
+        let advice = paragraphs("Advice: ", advice(job));
+        vec![
+            heading,
+            tree(&job.figures),
+            worlds(job),
+            ranks(job),
+            functions(&job.figures),
+            advice,
+            notes,
+        ]
+    };
+    blocks
+        .into_iter()
+        .filter(|block| !block.is_empty())
+        .map(|block| block.join("\n") + "\n")
+        .join("\n")
+}
+
+fn paragraphs(label: &str, sentences: Vec<String>) -> Vec<String> {
+    let indent = " ".repeat(label.len());
+    let options = textwrap::Options::new(WIDTH).initial_indent(label).subsequent_indent(&indent);
+    let options = options.word_splitter(textwrap::WordSplitter::NoHyphenation);
+    sentences.into_iter().map(|sentence| textwrap::fill(&sentence, &options)).collect()
+}
+
+fn without_mpi(record: &Record) -> Vec<String> {
+    let times = record.cpu.map(|cpu| {
+        format!(
+            "{} elapsed, {} user, {} system: {:.2} CPUs busy on average",
+            time(record.elapsed_ns),
+            time(cpu.user_ns),
+            time(cpu.system_ns),
+            (cpu.user_ns + cpu.system_ns).share_of(record.elapsed_ns),
+        )
+    });
+    let why = "No MPI ran under this command on this node, so there are no efficiencies. (MPI that is \
+               linked statically cannot be found once its symbols are stripped.)";
+    times.into_iter().chain(paragraphs("", vec![why.into()])).collect()
+}
+
+fn scope(job: &JobSummary) -> String {
+    let worlds = if job.worlds.len() > 1 {
+        format!(" in {} worlds", job.worlds.len())
+    } else {
+        String::new()
+    };
+    let windows = || job.ranks().map(|rank| rank.record.window);
+    let span = if windows().all(|it| (it.start, it.end) == (Edge::Exact, Edge::Exact)) {
+        "from MPI_Init to MPI_Finalize"
+    } else {
+        "in an estimated window"
+    };
+    let method =
+        if job.ranks().all(|rank| rank.record.probes.is_some()) { "probed" } else { "sampled" };
+    let (ranks, nodes) = (count(job.ranks().count(), "rank"), count(job.hosts().len(), "node"));
+    format!("{ranks}{worlds} on {nodes}, {} {span}, {method}", time(job.figures.elapsed_ns))
+}
+
+fn efficiency(estimate: Estimate) -> String {
+    let style = match estimate.value {
+        0.8.. => GREEN,
+        0.6.. => YELLOW,
+        _ => RED,
+    };
+    let error = if estimate.error >= 0.0005 {
+        format!("±{:.1}", estimate.error * 100.0)
+    } else {
+        String::new()
+    };
+    format!("{style}{:>6}{style:#} {DIM}{error:<5}{DIM:#}", percent(estimate.value))
+}
+
+fn tree(figures: &Figures) -> Vec<String> {
+    let Some(pop) = &figures.efficiency else {
+        return vec!["No efficiencies: too little of the time could be classified.".into()];
+    };
+    let Figures { times, .. } = figures;
+    let sums = [
+        ("Useful", times.split.useful_ns),
+        ("  of it asleep", times.asleep_ns),
+        ("MPI", times.split.mpi_ns),
+        ("Unknown", times.split.unknown_ns),
+        ("Of all, preempted", times.preempted_ns),
+    ];
+    let line = |(it, (name, sum)): (super::Efficiency<Estimate>, (&str, Nanos))| {
+        let share = percent(sum.share_of(times.split.total()));
+        format!("{:<28}{}   {name:<18}{:>9} {share:>7}", it.label, efficiency(it.value), time(sum))
+    };
+    efficiencies(pop).into_iter().zip(sums).map(line).collect()
+}
+
+fn worlds(job: &JobSummary) -> Vec<String> {
+    if job.worlds.len() == 1 {
+        return Vec::new();
+    }
+    let header = format!(
+        "{:<5} {:<16}{:>6}{:>10}  {:<13} {:<13} Load balance",
+        "World", "Program", "Ranks", "Elapsed", "Parallel", "Communication"
+    );
+    let longest =
+        job.worlds.iter().zip(1..).sorted_by_key(|(it, _)| Reverse(it.figures.times.split.total()));
+    let rows =
+        longest.take(MAX_WORLD_ROWS).sorted_by_key(|(_, number)| *number).map(|(world, number)| {
+            let programs = world.ranks.iter().map(|rank| &rank.record.program).unique().join("+");
+            let shares = world.figures.efficiency.map_or("unknown".into(), |pop| {
+                [pop.parallel_efficiency, pop.communication_efficiency, pop.load_balance]
+                    .map(efficiency)
+                    .join("  ")
+            });
+            let elapsed = time(world.figures.elapsed_ns);
+            format!(
+                "{number:>5} {:<16}{:>6}{elapsed:>10}  {shares}",
+                plain(&programs, 16),
+                world.ranks.len()
+            )
+        });
+    let more = job.worlds.len().saturating_sub(MAX_WORLD_ROWS);
+    let more = (more > 0).then(|| format!("      and {}", count(more, "shorter world")));
+    [format!("{BOLD}{header}{BOLD:#}")].into_iter().chain(rows).chain(more).collect()
+}
+
+#[expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "a share of a small width"
+)]
+fn bar(split: Split) -> String {
+    let cells = |time: Nanos| (time.share_of(split.total()) * BAR_WIDTH as f64).round() as usize;
+    let (useful, classified) = (cells(split.useful_ns), cells(split.useful_ns + split.mpi_ns));
+    let [useful, mpi, unknown] =
+        [("█", useful), ("░", classified - useful), ("?", BAR_WIDTH - classified)]
+            .map(|(c, n)| c.repeat(n));
+    format!("{GREEN}{useful}{GREEN:#}{RED}{mpi}{RED:#}{DIM}{unknown}{DIM:#}")
+}
+
+fn ranks(job: &JobSummary) -> Vec<String> {
+    let numbered =
+        job.worlds.iter().zip(1..).flat_map(|(world, n)| world.ranks.iter().map(move |it| (n, it)));
+    let mut ranks: Vec<(usize, &RankSummary)> = numbered.collect();
+    let (all, mut title) = (ranks.len(), None);
+    let rows = if job.worlds.len() == 1 { MAX_RANK_ROWS } else { MAX_RANK_ROWS / 2 };
+    if all > rows {
+        let share =
+            |rank: &RankSummary| rank.times.split.useful_ns.share_of(rank.times.split.total());
+        ranks.sort_by(|a, b| share(b.1).total_cmp(&share(a.1)));
+        let shown = rows - 1;
+        ranks = (0..shown).map(|row| ranks[row * (all - 1) / (shown - 1)]).collect();
+        title =
+            Some(format!("{shown} of {all} ranks, evenly spaced from the busiest to the idlest:"));
+    }
+    let header = format!(
+        "{:>7}  {:<BAR_WIDTH$} {:>9}{:>8}{:>10}{:>8}  CPUs",
+        "Rank", "█ useful  ░ MPI", "Useful", "MPI", "Preempted", "Asleep"
+    );
+    let row = |(world, rank): (usize, &RankSummary)| {
+        let name = if job.worlds.len() > 1 {
+            format!("{world}:{}", rank.rank)
+        } else {
+            rank.rank.to_string()
+        };
+        let (times, cpus) = (rank.times, plain(&rank.cpus().to_string(), 9));
+        let [mpi, preempted, asleep] = [times.split.mpi_ns, times.preempted_ns, times.asleep_ns]
+            .map(|it| percent(it.share_of(times.split.total())));
+        format!(
+            "{name:>7}  {} {:>9}{mpi:>8}{preempted:>10}{asleep:>8}  {cpus}",
+            bar(times.split),
+            time(times.split.useful_ns)
+        )
+    };
+    title
+        .into_iter()
+        .chain([format!("{BOLD}{header}{BOLD:#}")])
+        .chain(ranks.into_iter().map(row))
+        .collect()
+}
+
+fn functions(figures: &Figures) -> Vec<String> {
+    let total = figures.times.split.total();
+    let top = figures
+        .functions
+        .iter()
+        .sorted_by_key(|(_, it)| Reverse(it.time_ns))
+        .take(MAX_FUNCTION_ROWS);
+    let top = top
+        .filter(|(_, it)| it.calls.is_some() || it.time_ns.share_of(total) >= 0.0005)
+        .collect_vec();
+    let calls = if top.iter().any(|(_, it)| it.calls.is_some()) {
+        format!("{:>14}", "Calls")
+    } else {
+        String::new()
+    };
+    let header = format!("{BOLD}{:<34}{:>9}{:>8}{calls}{BOLD:#}", "MPI function", "Time", "Share");
+    let rows = top.iter().map(|(name, it)| {
+        let calls = it.calls.map(|calls| format!("{calls:>14}")).unwrap_or_default();
+        format!(
+            "{:<34}{:>9}{:>8}{calls}",
+            plain(name, 33),
+            time(it.time_ns),
+            percent(it.time_ns.share_of(total))
+        )
+    });
+    (!top.is_empty()).then_some(header).into_iter().chain(rows).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::examples::job;
+
+    fn shown(record: &Record) -> String {
+        anstream::adapter::strip_str(&render(&JobSummary::of(record))).to_string()
+    }
+
+    #[test]
+    fn a_small_job_lists_its_ranks() {
+        let text = shown(&job(&[&[100, 25]]));
+        for part in [
+            "2 ranks on 1 node, 100 s",
+            "Parallel efficiency          62.5%",
+            "1  ██████░░░░░░░░░░░░░░░░░░ ",
+            "MPI_Wait",
+            "Advice: The load",
+        ] {
+            assert!(text.contains(part), "no {part:?} in\n{text}");
+        }
+    }
+
+    #[test]
+    fn any_job_fits_one_screen() {
+        let node: Vec<_> = (0..128).map(|rank| 100 - rank % 90).collect();
+        let large = job(&[node.as_slice(); 32]);
+        let mut many = job(&[&[90, 10]]);
+        many.worlds = vec![many.worlds[0].clone(); 500];
+        many.command = vec!["\x1b[2J".repeat(100)];
+        for (record, part) in [(large, "11 of 4096 ranks"), (many, "and 494 shorter worlds")] {
+            let text = shown(&record);
+            assert!(text.contains(part) && text.lines().count() <= 36, "{text}");
+            assert!(text.lines().all(|line| line.chars().count() <= WIDTH), "{text}");
+        }
+    }
+}

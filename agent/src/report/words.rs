@@ -1,0 +1,54 @@
+//! Numbers and users' text, as people read them.
+
+use ballast_common::units::Nanos;
+
+/// A time, to three or four digits.
+pub(super) fn time(time: Nanos) -> String {
+    match time.seconds() {
+        0.0 => "0".into(),
+        seconds @ ..0.001 => format!("{:.0} µs", seconds * 1e6),
+        seconds @ ..1.0 => format!("{:.1} ms", seconds * 1e3),
+        seconds @ ..100.0 => format!("{seconds:.2} s"),
+        seconds @ ..10_000.0 => format!("{seconds:.0} s"),
+        seconds => format!("{:.1} h", seconds / 3600.0),
+    }
+}
+
+/// A share, as a percentage.
+pub(super) fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
+
+/// "1 rank", "2 ranks".
+pub(super) fn count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A user's text, with nothing in it that a terminal would act on, and at most `most` characters.
+pub(super) fn plain(text: &str, most: usize) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_default().collect() } else { vec![c] };
+    let mut characters: Vec<_> = text.chars().flat_map(escape).take(most + 1).collect();
+    if characters.len() > most {
+        characters.truncate(most - 1);
+        characters.push('…');
+    }
+    characters.into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_cannot_steer_a_terminal() {
+        assert_eq!(plain("a\x1b[2J\né", 40), "a\\u{1b}[2J\\né");
+        assert_eq!(plain("éééééé", 4), "ééé…");
+    }
+
+    #[test]
+    fn times_keep_their_digits_at_any_size() {
+        let times =
+            [0, 12_000, 45_600_000, 7_891_000_000, 604_800_000_000_000].map(|ns| time(Nanos(ns)));
+        assert_eq!(times, ["0", "12 µs", "45.6 ms", "7.89 s", "168.0 h"]);
+    }
+}

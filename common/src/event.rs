@@ -1,0 +1,73 @@
+//! The rare things that the kernel wakes the agent for, and what it counts when it cannot cope.
+
+use crate::units::{KernelPid, Pid};
+use bytemuck::{Pod, Zeroable};
+
+/// Names one version of one file, as one user's processes see it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct FileKey {
+    /// Its inode number.
+    pub inode: u64,
+    /// Its length.
+    pub bytes: u64,
+    /// When its inode last changed.
+    pub changed_seconds: u64,
+    /// Its file system.
+    pub device: u32,
+    /// The user: what one user's process shows of a file is no evidence about another's.
+    pub uid: u32,
+}
+
+/// What an [`Event`] reports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Kind(u32);
+
+impl Kind {
+    /// The process mapped `file` as code at `address`, and the file may hold MPI.
+    pub const MAPPED: Self = Self(0);
+    /// The process is a copy of one that holds MPI and may not have started it.
+    pub const FORKED: Self = Self(1);
+    /// A measured process exited or called exec.
+    pub const ENDED: Self = Self(2);
+    /// The code at `address` has no table yet.
+    pub const NO_TABLE: Self = Self(3);
+    /// A call returned to `address` without passing an exit probe.
+    pub const MISSED_EXIT: Self = Self(4);
+    /// A measured thread runs on CPU number `address`, which has no sampler.
+    pub const NEW_CPU: Self = Self(5);
+    /// Many ended threads wait to be collected.
+    pub const CROWDED: Self = Self(6);
+}
+
+/// A message from the kernel programs.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Event {
+    /// What happened.
+    pub kind: Kind,
+    /// To which process, as the maps name it.
+    pub tgid: KernelPid,
+    /// The same process, as the agent names it.
+    pub pid: Pid,
+    /// The thread.
+    pub tid: Pid,
+    /// See [`Kind`].
+    pub address: u64,
+    /// See [`Kind`].
+    pub file: FileKey,
+}
+
+/// How often the kernel programs found a map full.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[repr(C)]
+pub struct Drops {
+    /// Events that were not delivered.
+    pub events: u64,
+    /// Scheduling events of threads that found no room.
+    pub threads: u64,
+    /// Bookings that are in a thread's MPI time and under no function.
+    pub functions: u64,
+}

@@ -1,0 +1,80 @@
+//! What the agent tells the kernel programs before it loads them.
+//!
+//! Rust emits no CO-RE relocations, so the offsets of kernel fields come from the running
+//! kernel's BTF. The verifier sees these values as constants.
+
+use crate::units::{Nanos, Pid};
+use bytemuck::{Pod, Zeroable};
+
+macro_rules! offsets {
+    ($($field:ident = $structure:literal . $($member:literal)|+;)*) => {
+        /// Byte offsets of kernel fields.
+        #[derive(Clone, Copy, Debug, Pod, Zeroable)]
+        #[repr(C)]
+        pub struct Offsets {
+            $(#[doc = concat!("In `", $structure, "`:", $(" `", $member, "`"),+)] pub $field: u32,)*
+        }
+
+        impl Offsets {
+            /// Fills in each offset from `find`, which gets the name of a structure and the names
+            /// that the member has had.
+            pub fn resolve<E>(find: impl Fn(&str, &[&str]) -> Result<u32, E>) -> Result<Self, E> {
+                Ok(Self { $($field: find($structure, &[$($member),+])?,)* })
+            }
+        }
+    };
+}
+
+offsets! {
+    task_state = "task_struct"."__state" | "state";
+    task_flags = "task_struct"."flags";
+    task_stack = "task_struct"."stack";
+    task_pid = "task_struct"."pid";
+    task_tgid = "task_struct"."tgid";
+    task_start_time = "task_struct"."start_time";
+    task_comm = "task_struct"."comm";
+    task_real_parent = "task_struct"."real_parent";
+    task_group_leader = "task_struct"."group_leader";
+    task_thread_pid = "task_struct"."thread_pid";
+    task_signal = "task_struct"."signal";
+    task_mm = "task_struct"."mm";
+    signal_live = "signal_struct"."live";
+    pid_level = "pid"."level";
+    pid_numbers = "pid"."numbers";
+    upid_ns = "upid"."ns";
+    pid_namespace_ns = "pid_namespace"."ns";
+    ns_inum = "ns_common"."inum";
+    vma_start = "vm_area_struct"."vm_start";
+    vma_flags = "vm_area_struct"."vm_flags" | "flags";
+    vma_file = "vm_area_struct"."vm_file";
+    file_inode = "file"."f_inode";
+    inode_number = "inode"."i_ino";
+    inode_size = "inode"."i_size";
+    inode_ctime = "inode"."i_ctime_sec" | "__i_ctime" | "i_ctime";
+    inode_sb = "inode"."i_sb";
+    sb_dev = "super_block"."s_dev";
+}
+
+/// The kernel programs' read-only configuration.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    /// Where the kernel keeps things.
+    pub offsets: Offsets,
+    /// The inode number of the agent's pid namespace. Processes outside it are ignored.
+    pub pid_namespace: u32,
+    /// Only this process and its descendants are looked at; zero means all.
+    pub tree_root: Pid,
+    /// Not zero if the kernel has `bpf_task_pt_regs`.
+    pub has_task_regs: u32,
+    /// The offset of `mm_mt.ma_root` in `mm_struct`; zero before Linux 6.1.
+    pub maple_root: u32,
+}
+
+/// How one CPU is sampled.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Sampling {
+    /// The mean time between samples; zero when the sampler is off.
+    pub period: Nanos,
+}

@@ -1,0 +1,153 @@
+//! Threads that go on and off CPUs, and samples of those that are on one.
+//!
+//! Both hooks that walk a stack run with interrupts off, so one scratch area for each CPU is enough.
+
+use crate::{
+    maps::SAMPLING,
+    measured::{Measured, tell},
+    stack,
+    task::{self, Task},
+};
+use aya_ebpf::{
+    helpers::generated::{bpf_get_prandom_u32, bpf_get_smp_processor_id},
+    macros::{perf_event, raw_tracepoint},
+    programs::{PerfEventContext, RawTracePointContext},
+};
+use ballast_common::{
+    activity::Activity,
+    event::{FileKey, Kind},
+    thread::State,
+    units::{Cpu, Nanos},
+    unwind::Registers,
+    window::Evidence,
+};
+
+/// A thread has about one pause classified in this time, when it makes more.
+const PAUSE_BUDGET: Nanos = Nanos::millis(1);
+
+#[raw_tracepoint(tracepoint = "sched_switch")]
+fn switched(context: RawTracePointContext) -> i32 {
+    leave_cpu(context.arg(0));
+    take_cpu(context.arg(2));
+    0
+}
+
+/// The outgoing thread is still current, so its stack can be read.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn leave_cpu(preempted: u64) -> u32 {
+    let Some(mut measured) = Measured::current() else { return 0 };
+    let now = task::now();
+    measured.settle(now);
+    visit(&mut measured, Task::current());
+    let runnable = preempted & 1 != 0 || Task::current().wants_cpu();
+    measured.thread.pause.state = if runnable { State::RUNNABLE } else { State::SLEEPING };
+    if !measured.process.window.is_open() {
+        return 0;
+    }
+    let registers = task::user_registers();
+    let site = registers.ip ^ registers.sp.rotate_left(32);
+    // SAFETY: the helper has no preconditions.
+    let random = unsafe { bpf_get_prandom_u32() };
+    if measured.thread.pause.begin(now, site, PAUSE_BUDGET, random) {
+        measured.thread.pause.activity = classify(&mut measured, registers, now);
+    }
+    if measured.process.exact != 0 {
+        let activity = probed_activity(&mut measured, registers, now);
+        measured.thread.pause.know(activity);
+    }
+    1
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn take_cpu(next: u64) -> u32 {
+    let task = Task(next);
+    let Some(mut measured) = Measured::find(task, task.tgid(), State::RUNNABLE) else { return 0 };
+    let now = task::now();
+    // A thread that left the CPU inside Init has been there until now.
+    let activity = measured.thread.pause.activity;
+    measured.process.window.sight(activity, now, Evidence::STACK);
+    if activity.is_mpi() {
+        measured.thread.calls.still_inside(now);
+    }
+    measured.settle(now);
+    measured.thread.pause.end(now, PAUSE_BUDGET);
+    visit(&mut measured, task);
+    1
+}
+
+#[raw_tracepoint(tracepoint = "sched_wakeup")]
+fn woken(context: RawTracePointContext) -> i32 {
+    let task = Task(context.arg(0));
+    // A thread can be woken before it has left its CPU: kernel/sched/core.c, ttwu_runnable.
+    if let Some(mut measured) = Measured::find(task, task.tgid(), State::SLEEPING)
+        && measured.thread.pause.state == State::SLEEPING
+    {
+        measured.settle(task::now());
+        measured.thread.pause.state = State::RUNNABLE;
+    }
+    0
+}
+
+#[perf_event]
+fn sampled(_: PerfEventContext) -> u32 {
+    let Some(mut measured) = Measured::current() else { return 0 };
+    if !measured.process.window.is_open() {
+        return 0;
+    }
+    let (now, registers) = (task::now(), task::user_registers());
+    let period = visit(&mut measured, Task::current());
+    measured.thread.name = Task::current().name();
+    let activity = classify(&mut measured, registers, now);
+    if measured.process.exact == 0 {
+        let booking = measured.thread.sample(activity, period, &measured.process.window);
+        measured.attribute(&booking);
+    } else {
+        probed_activity(&mut measured, registers, now);
+    }
+    0
+}
+
+/// Notes that the thread runs on this CPU, and gives the CPU's sampling period.
+#[inline(always)]
+fn visit(measured: &mut Measured, task: Task) -> Nanos {
+    // SAFETY: the helper has no preconditions.
+    let cpu = Cpu(unsafe { bpf_get_smp_processor_id() });
+    let period = SAMPLING.get(cpu.0).map_or(Nanos::ZERO, |sampling| sampling.period);
+    if measured.thread.visit(cpu) && period == Nanos::ZERO {
+        tell(Kind::NEW_CPU, task, u64::from(cpu.0), FileKey::default());
+    }
+    period
+}
+
+/// Walks the current thread's stack, and notes what that shows of the thread and the window.
+#[inline(always)]
+fn classify(measured: &mut Measured, registers: Registers, now: Nanos) -> Activity {
+    let Some(walk) = stack::walk(measured.key.tgid, registers) else { return Activity::UNKNOWN };
+    let activity = walk.verdict();
+    let thread = &mut *measured.thread;
+    thread.saw_application |= walk.saw_application;
+    thread.saw_whole_stack |= walk.complete;
+    if activity.is_mpi() {
+        thread.saw_mpi = 1;
+        if thread.calls.activity == Activity::USEFUL {
+            thread.calls.unprobed_until = now;
+        }
+    }
+    if activity.is_entry() {
+        thread.saw_entry = 1;
+    }
+    measured.process.window.sight(activity, now, Evidence::STACK);
+    if walk.pending != 0 {
+        measured.ask(Kind::NO_TABLE, walk.at.ip, now);
+    }
+    activity
+}
+
+/// What the call probes say that the current thread is doing.
+#[inline(always)]
+fn probed_activity(measured: &mut Measured, registers: Registers, now: Nanos) -> Activity {
+    let calls = &mut measured.thread.calls;
+    calls.observe(now, registers.sp, crate::probes::word_in_slot(calls))
+}

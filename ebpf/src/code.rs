@@ -1,0 +1,95 @@
+//! Processes that get new code. The agent attaches one of the two programs.
+
+use crate::{
+    maps::{HARMLESS, setting},
+    measured::{self, tell},
+    stack,
+    task::{self, Task, kernel},
+};
+use aya_ebpf::{
+    helpers::bpf_get_current_uid_gid,
+    macros::{kprobe, raw_tracepoint},
+    programs::{ProbeContext, RawTracePointContext},
+};
+use ballast_common::event::{FileKey, Kind};
+
+/// `VM_EXEC`, include/linux/mm.h.
+const EXECUTABLE: u64 = 4;
+/// `X86_PF_INSTR`, arch/x86/include/asm/trap_pf.h.
+const INSTRUCTION_FETCH: u64 = 1 << 4;
+/// A tree of this height holds more mappings than a process may have.
+const MAPLE_HEIGHT: u32 = 9;
+
+/// The kernel calls `uprobe_mmap` for every new mapping of a file, exec's too (mm/vma.c), and has
+/// no tracepoint there.
+#[kprobe]
+fn mapped(context: ProbeContext) -> u32 {
+    consider(context.arg(0).unwrap_or(0));
+    0
+}
+
+/// Where the kernel has no kprobes, new code shows itself by the fault that its first
+/// instruction takes.
+#[raw_tracepoint(tracepoint = "page_fault_user")]
+fn faulted(context: RawTracePointContext) -> i32 {
+    if context.arg::<u64>(2) & INSTRUCTION_FETCH != 0 {
+        let mut entry =
+            kernel(kernel(Task::current().0, setting!(offsets.task_mm)), setting!(maple_root));
+        for _ in 0..MAPLE_HEIGHT {
+            // Slots that lead to nodes have low bits set, and those that hold mappings do not.
+            if entry & 7 == 0 {
+                consider(entry);
+                break;
+            }
+            entry = descend(entry, context.arg(0));
+        }
+    }
+    0
+}
+
+/// One step down the maple tree of a process's mappings (include/linux/maple_tree.h).
+///
+/// `bpf_find_vma` is of no use here: with interrupts off, it fails for all but the first program
+/// that calls it.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn descend(entry: u64, address: u64) -> u64 {
+    const ARANGE_64: u64 = 3;
+    // A node is its parent, its pivots, and then one more slot than pivots.
+    let (node, pivots) = (entry & !0xff, if entry >> 3 & 0xf == ARANGE_64 { 9 } else { 15 });
+    let ends_before = |index: &u32| (1..address).contains(&kernel::<u64>(node, 8 + 8 * index));
+    let slot = (0..pivots).find(|index| !ends_before(index)).unwrap_or(pivots);
+    kernel(node, 8 + 8 * pivots + 8 * slot)
+}
+
+/// Tells the agent of a mapping of code, if it may be news.
+#[inline(always)]
+fn consider(vma: u64) {
+    if kernel::<u64>(vma, setting!(offsets.vma_flags)) & EXECUTABLE == 0 {
+        return;
+    }
+    let file: u64 = kernel(vma, setting!(offsets.vma_file));
+    if file == 0 {
+        return;
+    }
+    let (inode, start) =
+        (kernel(file, setting!(offsets.file_inode)), kernel(vma, setting!(offsets.vma_start)));
+    #[expect(clippy::cast_possible_truncation, reason = "the low half is the user")]
+    let key = FileKey {
+        inode: kernel(inode, setting!(offsets.inode_number)),
+        bytes: kernel(inode, setting!(offsets.inode_size)),
+        changed_seconds: kernel(inode, setting!(offsets.inode_ctime)),
+        device: kernel(kernel(inode, setting!(offsets.inode_sb)), setting!(offsets.sb_dev)),
+        uid: bpf_get_current_uid_gid() as u32,
+    };
+    let (task, tgid) = (Task::current(), task::current_tgid());
+    let is_news = if measured::process(tgid).is_some() {
+        let span = stack::layout(tgid).and_then(|layout| stack::find_span(&layout, start));
+        span.is_none_or(|span| (span.start, span.inode) != (start, key.inode))
+    } else {
+        HARMLESS.get_ptr(key).is_none() && task.in_scope()
+    };
+    if is_news {
+        tell(Kind::MAPPED, task, start, key);
+    }
+}

@@ -1,0 +1,64 @@
+//! Processes that fork, exec and exit.
+
+use crate::{
+    measured::{self, Measured, tell},
+    task::{self, Task},
+};
+use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
+use aya_log_ebpf::info;
+use ballast_common::{
+    event::{FileKey, Kind},
+    units::Nanos,
+    window::{Evidence, Process},
+};
+
+/// The agent is told each time that so many threads of a process have ended.
+const CROWD: u32 = 256;
+
+/// A copy of a process that has started MPI cannot be a rank. A copy made before that can.
+#[raw_tracepoint(tracepoint = "sched_process_fork")]
+fn forked(context: RawTracePointContext) -> i32 {
+    let (parent, child) = (task::current_tgid(), Task(context.arg(1)));
+    if measured::process(parent).is_some_and(|process| process.window.init == Evidence::NONE)
+        && child.tgid() != parent
+    {
+        tell(Kind::FORKED, child, 0, FileKey::default());
+    }
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exec")]
+fn executed(context: RawTracePointContext) -> i32 {
+    let tgid = task::current_tgid();
+    if let Some(process) = measured::process(tgid) {
+        if process.window.is_open() && process.window.init != Evidence::NONE {
+            info!(&context, "process {} called exec between MPI_Init and MPI_Finalize", tgid.0);
+        }
+        end(process, task::now());
+    }
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exit")]
+fn exited(_: RawTracePointContext) -> i32 {
+    let Some(process) = measured::process(task::current_tgid()) else { return 0 };
+    let now = task::now();
+    if let Some(mut measured) = Measured::current() {
+        measured.settle(now);
+        measured.thread.ended = now;
+    }
+    process.threads_ended = process.threads_ended.wrapping_add(1);
+    if Task::current().is_last() {
+        end(process, now);
+    } else if process.threads_ended.is_multiple_of(CROWD) {
+        tell(Kind::CROWDED, Task::current(), 0, FileKey::default());
+    }
+    0
+}
+
+#[inline(always)]
+fn end(process: &mut Process, now: Nanos) {
+    process.window.close(now, Evidence::NONE);
+    process.ended = now;
+    tell(Kind::ENDED, Task::current(), 0, FileKey::default());
+}

@@ -1,0 +1,122 @@
+//! Finding a measured thread's counters, and telling the agent about a process.
+
+use crate::{
+    maps::{self, BLANK_THREAD, EVENTS, FUNCTIONS, NO_REPLACE, PROCESSES, THREADS},
+    task::Task,
+};
+use ballast_common::{
+    activity::Activity,
+    event::{Event, FileKey, Kind},
+    thread::{Booking, Function, FunctionKey, State, Thread, ThreadKey},
+    units::{KernelPid, Nanos},
+    window::Process,
+};
+
+/// The agent hears of one process's code at most once in this time.
+const ASKING_INTERVAL: Nanos = Nanos::millis(10);
+
+/// The process, if it is being measured.
+#[inline(always)]
+pub fn process(tgid: KernelPid) -> Option<&'static mut Process> {
+    maps::value(PROCESSES.get_ptr_mut(tgid)).filter(|process| process.ended == Nanos::ZERO)
+}
+
+/// Wakes the agent with an event about `task`'s process.
+#[inline(always)]
+pub fn tell(kind: Kind, task: Task, address: u64, file: FileKey) {
+    let (pid, tid) = (task.leader().pid(), task.pid());
+    if let Some(mut entry) = EVENTS.reserve(0) {
+        entry.write(Event { kind, tgid: task.tgid(), pid, tid, address, file });
+        entry.submit(0);
+    } else {
+        maps::count_drop(|drops| &mut drops.events);
+    }
+}
+
+/// A live thread of a measured process.
+pub struct Measured {
+    pub key: ThreadKey,
+    pub thread: &'static mut Thread,
+    pub process: &'static mut Process,
+}
+
+impl Measured {
+    /// Finds the counters of `task`, and makes them if it is new. No event of a new thread has
+    /// been seen since it was born or adopted, so it has been in `state` all that time.
+    #[inline(always)]
+    pub fn find(task: Task, tgid: KernelPid, state: State) -> Option<Self> {
+        let process = process(tgid)?;
+        let key = task.key(tgid);
+        if let Some(thread) = maps::value(THREADS.get_ptr_mut(key)) {
+            return (thread.ended == Nanos::ZERO).then_some(Self { key, thread, process });
+        }
+        if task.is_exiting() {
+            return None;
+        }
+        let inserted = THREADS.insert(key, BLANK_THREAD.get(0)?, NO_REPLACE).is_ok();
+        let Some(thread) = maps::value(THREADS.get_ptr_mut(key)) else {
+            maps::count_drop(|drops| &mut drops.threads);
+            return None;
+        };
+        if inserted {
+            thread.adopted = process.adopted;
+            thread.since = key.born.max(process.adopted);
+            thread.pause.state = state;
+            thread.tid = task.pid();
+            thread.name = task.name();
+        }
+        Some(Self { key, thread, process })
+    }
+
+    /// The thread that this CPU is running.
+    #[inline(always)]
+    pub fn current() -> Option<Self> {
+        let tgid = crate::task::current_tgid();
+        Self::find(Task::current(), tgid, State::RUNNING)
+    }
+
+    /// This thread's counters for an MPI function.
+    #[inline(always)]
+    pub fn function(&self, activity: Activity) -> Option<&'static mut Function> {
+        let key = FunctionKey { thread: self.key, activity, padding: [0; 3] };
+        let function = maps::value(FUNCTIONS.get_ptr_mut(key)).or_else(|| {
+            let _ = FUNCTIONS.insert(key, Function::default(), NO_REPLACE);
+            maps::value(FUNCTIONS.get_ptr_mut(key))
+        });
+        let Some(function) = function else {
+            maps::count_drop(|drops| &mut drops.functions);
+            return None;
+        };
+        function.follow(&self.process.window);
+        Some(function)
+    }
+
+    /// Gives a booking of the thread's clock to its function too. Where there are call probes,
+    /// the functions' times are theirs to keep.
+    #[inline(always)]
+    pub fn attribute(&self, booking: &Booking) {
+        if booking.activity.is_mpi()
+            && self.process.exact == 0
+            && let Some(function) = self.function(booking.activity)
+        {
+            function.book(booking);
+        }
+    }
+
+    /// Adds the time up to `now` to the counters.
+    #[inline(always)]
+    pub fn settle(&mut self, now: Nanos) {
+        if let Some(booking) = self.thread.settle(now, &self.process.window) {
+            self.attribute(&booking);
+        }
+    }
+
+    /// Asks the agent about the code at `address`, unless it was just asked something.
+    #[inline(always)]
+    pub fn ask(&mut self, kind: Kind, address: u64, now: Nanos) {
+        if now - self.process.asked >= ASKING_INTERVAL {
+            self.process.asked = now;
+            tell(kind, Task::current(), address, FileKey::default());
+        }
+    }
+}

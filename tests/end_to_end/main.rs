@@ -1,0 +1,14 @@
+//! End-to-end tests: the release binary, this machine's kernel or a guest's, and real MPIs.
+//!
+//! They need root and the tools that `cargo xtask test` installs, and fail without them.
+
+#![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod bindings;
+mod command;
+mod figures;
+mod formats;
+mod harness;
+mod hazards;
+mod kernels;
+mod launches;

@@ -1,0 +1,104 @@
+//! An emulated machine of 8 CPUs (2 NUMA nodes of 2 cores of 2 threads) that runs one script.
+//!
+//! Its root is the host's, read-only, under a layer in memory. It has no network but loopback.
+
+use crate::{kernels::Kernel, mpi, shell};
+use anyhow::{Context, Result, ensure};
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
+use xshell::cmd;
+
+/// Where the guest sees the directory that it shares with the host. The script starts there.
+pub const EXCHANGE: &str = "/exchange";
+
+const INIT: &str = include_str!("guest-init.sh");
+const MACHINE: &str = "-accel tcg,thread=multi -cpu Nehalem -nodefaults -nic none -display none -no-reboot \
+    -m 4G -smp 8,sockets=2,cores=2,threads=2 \
+    -object memory-backend-ram,id=m0,size=2G -object memory-backend-ram,id=m1,size=2G \
+    -numa node,cpus=0-3,memdev=m0 -numa node,cpus=4-7,memdev=m1 \
+    -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
+
+/// What to boot.
+pub struct Guest<'a> {
+    /// The kernel, which must have been fetched.
+    pub kernel: Kernel,
+    /// A directory that both sides can write to.
+    pub exchange: &'a Path,
+    /// After this long the guest is killed. Without a limit it gets the terminal.
+    pub limit: Option<Duration>,
+}
+
+impl Guest<'_> {
+    /// Runs `script` with bash as root, and fails unless that succeeds.
+    pub fn run(&self, script: &str) -> Result<()> {
+        let kernel = self.kernel.directory()?;
+        ensure!(
+            kernel.join("vmlinuz").exists(),
+            "{:?} is not fetched: run `cargo xtask test`",
+            self.kernel
+        );
+        let shell = shell()?;
+        let scratch = shell.create_temp_dir()?;
+        shell.change_dir(shell.create_dir(scratch.path().join("tree"))?);
+        cmd!(shell, "cp -r /bin/busybox {kernel}/modules .").quiet().run()?;
+        shell.write_file("init", INIT)?;
+        fs::set_permissions(shell.current_dir().join("init"), fs::Permissions::from_mode(0o755))?;
+        let files = cmd!(shell, "find .").read()?;
+        let initrd = scratch.path().join("initrd");
+        shell.write_file(
+            &initrd,
+            cmd!(shell, "cpio --create --format=newc --quiet").stdin(files).output()?.stdout,
+        )?;
+
+        // Probing for fabrics that are not there takes long under emulation.
+        let transport = [
+            ("OMPI_MCA_pml", "ob1"),
+            ("OMPI_MCA_btl", "self,vader"),
+            ("OMPI_MCA_plm_rsh_agent", "false"),
+        ];
+        let settings = mpi::ENVIRONMENT
+            .iter()
+            .chain(&transport)
+            .map(|(name, value)| format!("export {name}={value}\n"));
+        let (status, console) = (self.exchange.join(".status"), self.exchange.join("console.log"));
+        shell.remove_path(&status)?;
+        shell.write_file(
+            self.exchange.join(".script"),
+            settings.chain([script.to_owned()]).collect::<String>(),
+        )?;
+
+        let mut qemu = Command::new("timeout");
+        qemu.args([
+            "--foreground",
+            "--signal=KILL",
+            &self.limit.unwrap_or_default().as_secs().to_string(),
+        ]);
+        qemu.arg("qemu-system-x86_64").args(MACHINE.split_whitespace());
+        let exchange = self.exchange.display().to_string().replace(',', ",,");
+        qemu.args([
+            "-virtfs",
+            &format!("local,path={exchange},mount_tag=exchange,security_model=none"),
+        ]);
+        qemu.arg("-kernel").arg(kernel.join("vmlinuz")).arg("-initrd").arg(initrd);
+        qemu.args([
+            "-append",
+            "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off",
+            "-serial",
+        ]);
+        match self.limit {
+            Some(_) => qemu.arg(format!("file:{}", console.display())).stdin(Stdio::null()),
+            None => qemu.args(["chardev:console", "-chardev", "stdio,id=console,signal=off"]),
+        };
+        qemu.status().context("cannot start QEMU")?;
+        let status =
+            fs::read_to_string(status).unwrap_or("unknown: it crashed or ran out of time".into());
+        let console = fs::read_to_string(console).unwrap_or_default();
+        ensure!(status.trim() == "0", "the guest's status is {}\n{console}", status.trim());
+        Ok(())
+    }
+}

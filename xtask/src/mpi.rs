@@ -1,0 +1,73 @@
+//! The two MPIs, and building the programs of `tests/programs` against them.
+
+use crate::{root, shell, target};
+use anyhow::Result;
+use std::{
+    collections::HashSet,
+    path::PathBuf,
+    sync::{LazyLock, Mutex, PoisonError},
+};
+
+/// Lets root run MPI, keeps it on loopback, and keeps libraries from starting threads.
+pub const ENVIRONMENT: [(&str, &str); 9] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_oob_tcp_if_include", "lo"),
+    ("OMPI_MCA_btl_tcp_if_include", "lo"),
+    ("HYDRA_IFACE", "lo"),
+    ("UCX_NET_DEVICES", "lo"),
+    ("FI_TCP_IFACE", "lo"),
+    ("OMP_NUM_THREADS", "1"),
+    ("OPENBLAS_NUM_THREADS", "1"),
+];
+
+/// An MPI implementation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mpi {
+    /// Open MPI.
+    OpenMpi,
+    /// MPICH.
+    Mpich,
+}
+
+impl Mpi {
+    /// Both.
+    pub const ALL: [Self; 2] = [Self::OpenMpi, Self::Mpich];
+
+    /// This implementation's `tool`. Debian adds a suffix; elsewhere there is only one MPI.
+    pub fn tool(self, tool: &str) -> String {
+        let suffixed = format!("{tool}.{}", if self == Self::Mpich { "mpich" } else { "openmpi" });
+        if self == Self::Mpich || which::which(&suffixed).is_ok() { suffixed } else { tool.into() }
+    }
+
+    /// The start of a command that runs `ranks` ranks, each bound to a core.
+    pub fn launcher(self, ranks: u32) -> String {
+        format!("{} -np {ranks} --bind-to core", self.tool("mpirun"))
+    }
+
+    /// Builds `source`, once in each process, and gives the program's path.
+    pub fn build(self, source: &str, flags: &str) -> Result<PathBuf> {
+        static BUILT: LazyLock<Mutex<HashSet<PathBuf>>> = LazyLock::new(Mutex::default);
+        let (stem, extension) = source.split_once('.').unwrap_or((source, ""));
+        let variant: String = flags.chars().filter(char::is_ascii_alphanumeric).take(60).collect();
+        let directory = target().join(format!("programs/{self:?}-{variant}"));
+        let program = directory.join(stem);
+        let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
+        if !built.contains(&program) {
+            let shell = shell()?;
+            shell.change_dir(shell.create_dir(directory)?);
+            let compiler = self.tool(match extension {
+                "c" => "mpicc",
+                "cpp" => "mpicxx",
+                _ => "mpifort",
+            });
+            let compile = shell.cmd(compiler).args(["-O2", "-Wall", "-Werror", "-o", stem]).quiet();
+            compile
+                .arg(root().join("tests/programs").join(source))
+                .args(flags.split_whitespace())
+                .run()?;
+            built.insert(program.clone());
+        }
+        Ok(program)
+    }
+}
