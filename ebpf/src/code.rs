@@ -15,7 +15,7 @@ use ballast_common::event::{FileKey, Kind};
 
 /// `VM_EXEC`, include/linux/mm.h.
 const EXECUTABLE: u64 = 4;
-/// `X86_PF_INSTR`, arch/x86/include/asm/trap_pf.h.
+/// `X86_PF_INSTR`, `arch/x86/include/asm/trap_pf.h`.
 const INSTRUCTION_FETCH: u64 = 1 << 4;
 /// A tree of this height holds more mappings than a process may have.
 const MAPLE_HEIGHT: u32 = 9;
@@ -33,11 +33,11 @@ fn mapped(context: ProbeContext) -> u32 {
 #[raw_tracepoint(tracepoint = "page_fault_user")]
 fn faulted(context: RawTracePointContext) -> i32 {
     if context.arg::<u64>(2) & INSTRUCTION_FETCH != 0 {
-        let mut entry =
+        let mut entry: u64 =
             kernel(kernel(Task::current().0, setting!(offsets.task_mm)), setting!(maple_root));
         for _ in 0..MAPLE_HEIGHT {
             // Slots that lead to nodes have low bits set, and those that hold mappings do not.
-            if entry & 7 == 0 {
+            if entry.is_multiple_of(8) {
                 consider(entry);
                 break;
             }
@@ -47,7 +47,7 @@ fn faulted(context: RawTracePointContext) -> i32 {
     0
 }
 
-/// One step down the maple tree of a process's mappings (include/linux/maple_tree.h).
+/// One step down the maple tree of a process's mappings (`include/linux/maple_tree.h`).
 ///
 /// `bpf_find_vma` is of no use here: with interrupts off, it fails for all but the first program
 /// that calls it.

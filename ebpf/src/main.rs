@@ -15,6 +15,7 @@
 #![expect(unsafe_code, reason = "kernel helpers and map values are raw")]
 #![expect(clippy::inline_always, reason = "a BPF call passes five words at most, and returns one")]
 #![allow(missing_docs, unreachable_pub, reason = "aya's macros make undocumented public items")]
+#![expect(clippy::needless_pass_by_value, reason = "aya passes contexts by value")]
 
 mod clock;
 mod code;

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 
 /// `PF_EXITING`, include/linux/sched.h.
 const EXITING: u32 = 4;
-/// `THREAD_SIZE`, arch/x86/include/asm/page_64_types.h.
+/// `THREAD_SIZE`, `arch/x86/include/asm/page_64_types.h`.
 const KERNEL_STACK_BYTES: u64 = 16 << 10;
 /// `sizeof(struct upid)`, include/linux/pid.h.
 const UPID_BYTES: u64 = 16;

@@ -8,7 +8,7 @@ import time
 def main() -> None:
     """Run the steps, and print this rank's own account of its time."""
     time.sleep(0.2)
-    from mpi4py import MPI  # noqa: PLC0415
+    from mpi4py import MPI
 
     start, in_mpi = time.monotonic(), 0.0
     rank: int = MPI.COMM_WORLD.Get_rank()

@@ -9,7 +9,7 @@ use std::{
 use xshell::{Shell, cmd};
 
 const BPF_LINKER: &str = "bpf-linker@0.13.0";
-const PYTHON_TOOLS: [&str; 3] = ["talp-pages==3.8.0", "ruff", "mypy"];
+const PYTHON_TOOLS: [&str; 3] = ["talp-pages==3.8.0", "ruff==0.17.8", "mypy==2.5.0"];
 
 /// What building Ballast and running the demo need.
 pub fn basics(shell: &Shell) -> Result<()> {

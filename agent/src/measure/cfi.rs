@@ -50,8 +50,7 @@ fn locate(geometry: &Geometry, source: &Source) -> Result<Option<Range<u64>>> {
     let (None, Some(index)) = (&geometry.eh_frame, &geometry.eh_frame_hdr) else {
         return Ok(geometry.eh_frame.clone());
     };
-    let bytes =
-        geometry.read(source, index.start..index.end.min(index.start.saturating_add(64)))?;
+    let bytes = geometry.read(source, index.clone())?;
     let bases = BaseAddresses::default().set_eh_frame_hdr(index.start);
     let header = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, 8);
     Ok(Some(

@@ -26,8 +26,8 @@ pub(super) struct Counters {
 
 struct Estimate {
     times: Split,
-    /// Of the MPI time, in square nanoseconds.
-    variance: f64,
+    /// Of the MPI time.
+    error: Nanos,
     /// The time that one unit of drawn weight stands for.
     scale: f64,
 }
@@ -38,14 +38,18 @@ fn estimate(tally: &Tally) -> Estimate {
     let (useful_ns, mpi_ns) =
         (tally.drawn.useful_ns.scaled(scale), tally.drawn.mpi_ns.scaled(scale));
     let drawn = Split { useful_ns, mpi_ns, unknown_ns: rest - useful_ns - mpi_ns };
-    // Kish's effective number of draws, in Agresti and Coull's interval, which stays honest when
-    // the draws are few or all alike.
+    // Agresti and Coull's interval, on Kish's effective number of draws. When the draws are few or
+    // all alike it is lopsided, and the error reaches its far end.
     let draws =
         (weight.0 as f64 / Tally::SQUARE_UNIT as f64).powi(2) / tally.drawn_squares.max(1) as f64;
-    let share = (tally.drawn.mpi_ns.share_of(weight) * draws + Z * Z / 2.0) / (draws + Z * Z);
-    let classified = (useful_ns + mpi_ns).0 as f64;
-    let variance = classified.powi(2) * share * (1.0 - share) / (draws + Z * Z);
-    Estimate { times: tally.known + drawn, variance, scale }
+    let share = tally.drawn.mpi_ns.share_of(weight);
+    let centre = (share * draws + Z * Z / 2.0) / (draws + Z * Z);
+    let reach = (centre - share).abs() + Z * (centre * (1.0 - centre) / (draws + Z * Z)).sqrt();
+    Estimate {
+        times: tally.known + drawn,
+        error: (useful_ns + mpi_ns).scaled(reach.min(1.0)),
+        scale,
+    }
 }
 
 impl Counters {
@@ -110,8 +114,7 @@ impl Counters {
             let calls = (exact && activity.is_named()).then_some(function.calls);
             functions.entry(names.name(activity)).or_default().add(FunctionTime { time_ns, calls });
         }
-        let mpi_error_ns =
-            Nanos(1).scaled(Z * states.iter().map(|it| it.variance).sum::<f64>().sqrt());
+        let mpi_error_ns = record::combined_error(states.iter().map(|state| state.error));
         let [mut on_cpu, mut runnable, mut sleeping] = states.map(|state| state.times);
         if exact {
             let in_calls: Nanos = functions.values().map(|function| function.time_ns).sum();

@@ -195,7 +195,7 @@ impl Thread {
 }
 
 /// The error of a sum of independent estimates.
-fn combined_error(errors: impl IntoIterator<Item = Nanos>) -> Nanos {
+pub fn combined_error(errors: impl IntoIterator<Item = Nanos>) -> Nanos {
     Nanos(1).scaled(errors.into_iter().map(|error| (error.0 as f64).powi(2)).sum::<f64>().sqrt())
 }
 

@@ -89,7 +89,7 @@ fn scope(job: &JobSummary) -> String {
     };
     let windows = || job.ranks().map(|rank| rank.record.window);
     let span = if windows().all(|it| (it.start, it.end) == (Edge::Exact, Edge::Exact)) {
-        "from MPI_Init to MPI_Finalize"
+        "from Init to Finalize"
     } else {
         "in an estimated window"
     };
