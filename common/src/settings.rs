@@ -37,6 +37,8 @@ offsets! {
     task_group_leader = "task_struct"."group_leader";
     task_thread_pid = "task_struct"."thread_pid";
     task_signal = "task_struct"."signal";
+    task_se = "task_struct"."se";
+    se_runtime = "sched_entity"."sum_exec_runtime";
     task_mm = "task_struct"."mm";
     signal_live = "signal_struct"."live";
     pid_level = "pid"."level";

@@ -114,6 +114,8 @@ pub struct Thread {
     pub since: Nanos,
     /// When it ended, or zero.
     pub ended: Nanos,
+    /// The scheduler's count of its running time, when it last left a CPU.
+    pub runtime: Nanos,
     /// Its state, and why.
     pub pause: Pause,
     /// Time on a CPU.

@@ -24,6 +24,8 @@ use ballast_common::{
 
 /// A thread has about one pause classified in this time, when it makes more.
 const PAUSE_BUDGET: Nanos = Nanos::millis(1);
+/// A sample settles a clock that is older than this, in case the thread's state is wrong.
+const STALE: Nanos = Nanos::millis(200);
 
 #[raw_tracepoint(tracepoint = "sched_switch")]
 fn switched(context: RawTracePointContext) -> i32 {
@@ -38,7 +40,7 @@ fn switched(context: RawTracePointContext) -> i32 {
 extern "C" fn leave_cpu(preempted: u64) -> u32 {
     let Some(mut measured) = Measured::current() else { return 0 };
     let now = task::now();
-    measured.settle(now);
+    measured.settle_running(now);
     visit(&mut measured, Task::current());
     let runnable = preempted & 1 != 0 || Task::current().wants_cpu();
     measured.thread.pause.state = if runnable { State::RUNNABLE } else { State::SLEEPING };
@@ -97,6 +99,9 @@ fn sampled(_: PerfEventContext) -> u32 {
         return 0;
     }
     let (now, registers) = (task::now(), task::user_registers());
+    if now - measured.thread.since > STALE {
+        measured.settle_running(now);
+    }
     let period = visit(&mut measured, Task::current());
     measured.thread.name = Task::current().name();
     let activity = classify(&mut measured, registers, now);

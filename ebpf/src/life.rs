@@ -44,7 +44,7 @@ fn exited(_: RawTracePointContext) -> i32 {
     let Some(process) = measured::process(task::current_tgid()) else { return 0 };
     let now = task::now();
     if let Some(mut measured) = Measured::current() {
-        measured.settle(now);
+        measured.settle_running(now);
         measured.thread.ended = now;
     }
     process.threads_ended = process.threads_ended.wrapping_add(1);

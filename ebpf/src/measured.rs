@@ -62,6 +62,7 @@ impl Measured {
             thread.adopted = process.adopted;
             thread.since = key.born.max(process.adopted);
             thread.pause.state = state;
+            thread.runtime = task.runtime();
             thread.tid = task.pid();
             thread.name = task.name();
         }
@@ -109,6 +110,21 @@ impl Measured {
         if let Some(booking) = self.thread.settle(now, &self.process.window) {
             self.attribute(&booking);
         }
+    }
+
+    /// Brings the current thread's counters up to `now`.
+    ///
+    /// A kernel may skip a tracepoint's program. If the thread was not seen to take its CPU, the
+    /// scheduler's own count tells when it did.
+    #[inline(always)]
+    pub fn settle_running(&mut self, now: Nanos) {
+        let runtime = Task::current().runtime();
+        if self.thread.pause.state != State::RUNNING {
+            self.settle(now - (runtime - self.thread.runtime));
+            self.thread.pause.state = State::RUNNING;
+        }
+        self.thread.settle(now, &self.process.window);
+        self.thread.runtime = runtime;
     }
 
     /// Asks the agent about the code at `address`, unless it was just asked something.

@@ -75,6 +75,12 @@ impl Task {
         bytemuck::cast(kernel::<[u64; 2]>(self.0, setting!(offsets.task_comm)))
     }
 
+    /// How long the task has run. While it runs, this lags by up to a tick.
+    #[inline(always)]
+    pub fn runtime(self) -> Nanos {
+        kernel(self.0, setting!(offsets.task_se) + setting!(offsets.se_runtime))
+    }
+
     /// Whether the task is in `TASK_RUNNING`, which is zero.
     #[inline(always)]
     pub fn wants_cpu(self) -> bool {

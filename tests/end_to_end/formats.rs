@@ -1,6 +1,6 @@
 //! Every format, from `run` and again from `report`.
 
-use crate::harness::{MODES, Scratch, number, quoted, steps};
+use crate::harness::{MODES, Scratch, input, number, quoted, steps};
 use std::collections::HashMap;
 use xtask::{mpi::Mpi, setup};
 
@@ -35,8 +35,8 @@ fn talp_pages_makes_its_site_from_the_talp_format() {
             "ballast run {flags} --format talp -o 'runs/steps/{ranks}.json' -- {job}"
         ));
     }
-    let talp = quoted(&setup::python_tools().unwrap().join("talp"));
-    scratch.succeed(&format!("{talp} ci-report -i runs -o site"));
+    let python = quoted(&setup::python_tools().unwrap().join("python"));
+    scratch.succeed(&format!("{python} {} ci-report -i runs -o site", input("offline_talp.py")));
     let efficiency = number(
         &scratch.json("runs/steps/-np 2.json")["Application"]["Global"]["parallelEfficiency"],
     );

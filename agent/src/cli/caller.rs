@@ -48,6 +48,6 @@ pub(super) fn on_behalf<T: Send>(
     let Some(credentials) = caller else { return work() };
     thread::scope(|scope| {
         let worker = scope.spawn(|| credentials.take_on_for_files().and_then(|()| work()));
-        worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        crate::join(worker)
     })
 }

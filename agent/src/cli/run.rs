@@ -97,6 +97,8 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
 
 fn record(engine: &mut Engine, args: &RunArgs, start: Nanos, status: ExitStatus) -> Result<Record> {
     let elapsed_ns = kernel::now() - start;
+    // A launcher that aborts a job may exit before the ranks that it killed.
+    engine.work_while_running(Nanos::millis(100))?;
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
     let nanos = |time: TimeVal| Nanos(time.num_nanoseconds().cast_unsigned());
     let mut members: Vec<_> =

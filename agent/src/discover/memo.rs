@@ -1,9 +1,10 @@
 //! Work that many ranks need done once, such as reading one library.
 
+use crate::lock;
 use std::{
     collections::HashMap,
     hash::Hash,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 type Slot<V> = Arc<Mutex<Option<Arc<V>>>>;
@@ -11,11 +12,6 @@ type Slot<V> = Arc<Mutex<Option<Arc<V>>>>;
 /// Values by key. A caller waits only for those who are making the value that it wants, so a file
 /// system that hangs stops nobody else.
 pub struct Memo<K, V>(Mutex<HashMap<K, Slot<V>>>);
-
-/// Locks a mutex whose contents are sound at every moment.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl<K, V> Default for Memo<K, V> {
     fn default() -> Self {

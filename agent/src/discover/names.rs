@@ -3,7 +3,7 @@
 //! One function has many symbols: `MPI_Send`, `PMPI_Send`, `mpi_send_`, `MPI_SEND`,
 //! `mpi_send_f08ts_`, `MPI_Send_c`. All of them get one name and one [`Activity`].
 
-use super::memo::lock;
+use crate::lock;
 use ballast_common::activity::Activity;
 use std::{collections::HashMap, sync::Mutex};
 

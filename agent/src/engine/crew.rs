@@ -156,12 +156,6 @@ impl Crew {
         self.posts
             .retain(|_, post| post.away || post.follower.is_some() || !post.events.is_empty());
     }
-
-    /// All probes but those of followers that are away.
-    pub(super) fn take_attachments(&mut self) -> Vec<Attachment> {
-        let followers = self.posts.values_mut().filter_map(|post| post.follower.as_mut());
-        followers.flat_map(|it| it.attachments.drain(..)).chain(self.retired.drain(..)).collect()
-    }
 }
 
 /// One pass. A failure costs the process its detail and no more, unless the process is gone.

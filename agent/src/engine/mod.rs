@@ -86,24 +86,40 @@ impl Engine {
 
     /// Works until `interruption` is readable.
     pub fn work_until(&mut self, interruption: BorrowedFd) -> Result<()> {
-        loop {
-            let now = kernel::now();
-            let reading = (!self.ledger.members.is_empty()).then_some(self.next_reading);
-            let deadline =
-                [reading, self.programs.samplers.jitter(now)].into_iter().flatten().min();
-            let timeout = deadline.map(|deadline| Duration::from(deadline - now).into());
-            let fds = [interruption, self.programs.events_fd(), self.crew.doorbell()];
-            let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            match ppoll(&mut fds, timeout, None) {
-                Ok(_) | Err(Errno::EINTR) => {}
-                Err(error) => return Err(error.into()),
-            }
-            let interrupted = fds[0].any() == Some(true);
-            self.turn(false)?;
-            if interrupted {
-                return Ok(());
-            }
+        while !self.wait_and_turn(Some(interruption), None)? {}
+        Ok(())
+    }
+
+    /// Works until no window is open, but for no longer than `patience`.
+    pub fn work_while_running(&mut self, patience: Nanos) -> Result<()> {
+        let deadline = kernel::now() + patience;
+        while self.running()?.any(|member| member.uses_mpi() && member.is_open())
+            && kernel::now() < deadline
+        {
+            self.wait_and_turn(None, Some(deadline))?;
         }
+        Ok(())
+    }
+
+    /// Says whether `interruption` is readable.
+    fn wait_and_turn(
+        &mut self,
+        interruption: Option<BorrowedFd>,
+        deadline: Option<Nanos>,
+    ) -> Result<bool> {
+        let now = kernel::now();
+        let reading = (!self.ledger.members.is_empty()).then_some(self.next_reading);
+        let deadline =
+            [deadline, reading, self.programs.samplers.jitter(now)].into_iter().flatten().min();
+        let fds = [self.programs.events_fd(), self.crew.doorbell()].into_iter().chain(interruption);
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        match ppoll(&mut fds, deadline.map(|deadline| Duration::from(deadline - now).into()), None)
+        {
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let interrupted = fds.get(2).and_then(PollFd::any) == Some(true);
+        self.turn(false).map(|()| interrupted)
     }
 
     /// Does whatever is due. With `read` the counters are read in any case.
@@ -177,8 +193,8 @@ impl Engine {
     }
 
     /// Stops at once, for a process that is about to exit: the kernel's slow clean-up happens later.
-    pub fn abandon(mut self) {
-        closer::after_exit(self.crew.take_attachments());
+    pub fn abandon(self) {
+        closer::after_exit(&self.programs.prober);
         std::mem::forget(self);
     }
 }

@@ -2,9 +2,19 @@
 //!
 //! The kernel waits for an RCU grace period when the last descriptor of a set of probes is closed.
 
-use super::uprobes::Attachment;
-use nix::unistd::{self, ForkResult};
-use std::{os::fd::AsRawFd, thread};
+use super::uprobes::{Attachment, Prober};
+use nix::{
+    errno::Errno,
+    unistd::{self, ForkResult},
+};
+use std::{
+    os::fd::{AsRawFd, BorrowedFd},
+    thread,
+    time::Duration,
+};
+
+const PAUSE: Duration = Duration::from_millis(20);
+const RETRIES: u32 = 100;
 
 /// Removes the probes on another thread.
 pub fn in_background(attachments: Vec<Attachment>) {
@@ -14,33 +24,33 @@ pub fn in_background(attachments: Vec<Attachment>) {
     }
 }
 
-/// Leaves the probes, and every other kernel object that is open now, to a child that closes them
-/// once this process has exited. For use just before it does.
-pub fn after_exit(attachments: Vec<Attachment>) {
-    let definitions = attachments.iter().filter_map(|attachment| attachment.definition.as_ref());
-    let removals: Vec<_> = definitions.map(|it| (&it.tracefs.commands, it.removal())).collect();
+/// Leaves every kernel object that is open now to a child, which closes them once this process has
+/// exited. For use just before it does.
+pub fn after_exit(prober: &Prober) {
+    let removals = prober.tracefs().map(|tracefs| (&tracefs.commands, tracefs.removals()));
     let Ok((exited, alive)) = unistd::pipe() else { return };
     // SAFETY: the child makes only async-signal-safe calls, and ends in `_exit`.
-    match unsafe { unistd::fork() } {
-        Ok(ForkResult::Child) => {
-            for fd in [0, 1, 2, alive.as_raw_fd()] {
-                let _ = unistd::close(fd);
-            }
-            let _ = unistd::chdir(c"/");
-            let _ = unistd::read(&exited, &mut [0]);
-            for attachment in &attachments {
-                let _ = unistd::close(attachment.fd.as_raw_fd());
-            }
-            for (commands, removal) in &removals {
-                let _ = unistd::write(commands, removal.as_bytes());
-            }
-            // SAFETY: it ends the process without running anything of the parent's.
-            unsafe { libc::_exit(0) }
-        }
-        Ok(ForkResult::Parent { .. }) => {
-            drop(removals);
-            std::mem::forget((attachments, alive));
-        }
-        Err(_) => {}
+    let Ok(ForkResult::Child) = (unsafe { unistd::fork() }) else {
+        return std::mem::forget(alive);
+    };
+    for fd in [0, 1, 2, alive.as_raw_fd()] {
+        let _ = unistd::close(fd);
     }
+    let _ = unistd::chdir(c"/");
+    let _ = unistd::read(&exited, &mut [0]);
+    // The pipe need not be the last thing that the parent closes.
+    thread::sleep(PAUSE);
+    if let Some((commands, removals)) = &removals {
+        let _ = unistd::dup2_stdout(commands);
+        // SAFETY: nothing uses these descriptors again.
+        unsafe { libc::syscall(libc::SYS_close_range, 2, u32::MAX, 0) };
+        for removal in removals {
+            // SAFETY: descriptor 1 was just opened, and stays open.
+            let commands = unsafe { BorrowedFd::borrow_raw(1) };
+            let busy = |_: &_| unistd::write(commands, removal.as_bytes()) == Err(Errno::EBUSY);
+            (0..RETRIES).take_while(busy).for_each(|_| thread::sleep(PAUSE));
+        }
+    }
+    // SAFETY: it ends the process without running anything of the parent's.
+    unsafe { libc::_exit(0) }
 }

@@ -1,6 +1,7 @@
 //! Typed handles on the kernel programs' maps, for use from any thread.
 
 use super::sys;
+use crate::lock;
 use anyhow::{Context, Result, bail, ensure};
 use aya::{
     Ebpf,
@@ -22,7 +23,7 @@ use std::{
     marker::PhantomData,
     ops::Range,
     os::fd::{AsFd, OwnedFd},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 /// The maps that the agent reads and writes. `ebpf/src/maps.rs` declares them.
@@ -156,7 +157,7 @@ impl<T: Pod> Arena<T> {
     /// Copies `items` in. `None` if there are none, or no room.
     pub fn store(&self, items: &[T]) -> Option<Run> {
         let length = u32::try_from(items.len()).ok().filter(|length| *length > 0)?;
-        let mut memory = self.memory.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut memory = lock(&self.memory);
         let range = memory.free.allocate_range(length).ok()?;
         let all: &mut [T] = bytemuck::cast_slice_mut(&mut memory.bytes);
         all[range.start as usize..range.end as usize].copy_from_slice(items);
@@ -166,7 +167,7 @@ impl<T: Pod> Arena<T> {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        let mut memory = self.memory.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut memory = lock(&self.memory);
         memory.free.free_range(self.range.clone());
     }
 }

@@ -131,7 +131,7 @@ impl Programs {
 fn both<A: Send, B>(one: impl FnOnce() -> A + Send, other: impl FnOnce() -> B) -> (A, B) {
     thread::scope(|scope| {
         let (one, other) = (scope.spawn(one), other());
-        (one.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), other)
+        (crate::join(one), other)
     })
 }
 

@@ -3,6 +3,7 @@
 //! A definition outlives a killed agent. It is inert then, and the next agent deletes it.
 
 use super::sys;
+use crate::lock;
 use anyhow::{Context, Result};
 use ballast_common::units::Nanos;
 use itertools::Itertools;
@@ -14,7 +15,7 @@ use std::{
     fs::File,
     io::{self, Write},
     os::fd::{AsRawFd, OwnedFd},
-    sync::Arc,
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 const GROUP: &str = "ballast";
@@ -24,11 +25,12 @@ const GRACE: Nanos = Nanos::millis(60_000);
 pub(super) struct Tracefs {
     root: OwnedFd,
     pub(super) commands: File,
+    defined: Mutex<Vec<String>>,
 }
 
 /// A defined event, deleted when dropped.
 pub(super) struct Definition {
-    pub(super) tracefs: Arc<Tracefs>,
+    tracefs: Arc<Tracefs>,
     name: String,
 }
 
@@ -65,13 +67,23 @@ impl Tracefs {
                 drop((&commands).write_all(removal(name).as_bytes()));
             }
         }
-        Ok(Self { root, commands })
+        Ok(Self { root, commands, defined: Mutex::default() })
+    }
+
+    fn defined(&self) -> MutexGuard<'_, Vec<String>> {
+        lock(&self.defined)
+    }
+
+    /// The commands that delete all of this agent's events.
+    pub(super) fn removals(&self) -> Vec<String> {
+        self.defined().iter().map(|name| removal(name)).collect()
     }
 
     /// Defines one event that fires at each of the `offsets` in the file at `path`.
     pub(super) fn define(self: &Arc<Self>, path: &str, offsets: &[u64]) -> Result<Definition> {
         let name = format!("{GROUP}/at_{}_{:x}", super::now(), fastrand::u32(..));
         let lines = offsets.iter().map(|offset| format!("p:{name} {path}:{offset:#x}\n")).join("");
+        self.defined().push(name.clone());
         let definition = Definition { tracefs: Arc::clone(self), name };
         (&self.commands).write_all(lines.as_bytes()).context("cannot define uprobes")?;
         Ok(definition)
@@ -88,17 +100,13 @@ impl Definition {
         let file = open(&self.tracefs.root, &format!("events/{}/id", self.name), OFlag::O_RDONLY)?;
         Ok(io::read_to_string(file)?.trim().parse()?)
     }
-
-    /// The command that deletes the event.
-    pub(super) fn removal(&self) -> String {
-        removal(&self.name)
-    }
 }
 
 impl Drop for Definition {
     fn drop(&mut self) {
-        if let Err(error) = (&self.tracefs.commands).write_all(self.removal().as_bytes()) {
-            tracing::debug!("cannot delete the trace event {}: {error}", self.name);
+        match (&self.tracefs.commands).write_all(removal(&self.name).as_bytes()) {
+            Ok(()) => self.tracefs.defined().retain(|name| *name != self.name),
+            Err(error) => tracing::debug!("cannot delete the trace event {}: {error}", self.name),
         }
     }
 }

@@ -58,9 +58,9 @@ pub struct Prober {
 
 /// A set of probes, removed when dropped. That can take a while: see [`super::closer`].
 pub struct Attachment {
-    pub(super) fd: OwnedFd,
-    /// Dropped after `fd`, since an event that is in use cannot be deleted.
-    pub(super) definition: Option<Definition>,
+    _fd: OwnedFd,
+    /// Dropped second, since an event that is in use cannot be deleted.
+    _definition: Option<Definition>,
 }
 
 impl Prober {
@@ -90,6 +90,10 @@ impl Prober {
         if self.tracefs.is_some() { "trace events" } else { "uprobe_multi" }
     }
 
+    pub(super) fn tracefs(&self) -> Option<&Tracefs> {
+        self.tracefs.as_ref()?.as_deref().ok()
+    }
+
     /// Has the verifier check a program now, so that attaching it later is quick.
     pub fn prepare(&self, probe: Probe) -> Result<BorrowedFd<'_>> {
         let program = &self.programs[probe as usize];
@@ -117,7 +121,7 @@ impl Prober {
                 )
             }
         };
-        Ok(Attachment { fd: fd.context("cannot attach uprobes")?, definition })
+        Ok(Attachment { _fd: fd.context("cannot attach uprobes")?, _definition: definition })
     }
 }
 

@@ -100,10 +100,7 @@ fn rules(bytes: &[u8], address: u64) -> Vec<Steps<Rule>> {
     thread::scope(|scope| {
         let threads =
             functions.chunks(share).map(|chunk| scope.spawn(move || run(chunk))).collect_vec();
-        threads
-            .into_iter()
-            .map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
+        threads.into_iter().map(crate::join).collect()
     })
 }
 

@@ -95,6 +95,11 @@ impl Member {
             || called.any(|name| name != Functions::OTHER && !names::is_callable_before_init(name))
     }
 
+    /// Whether its window is open.
+    pub fn is_open(&self) -> bool {
+        self.process.window.is_open()
+    }
+
     /// The length of its window so far.
     pub fn elapsed(&self) -> Nanos {
         self.process.window.overlap(Nanos::ZERO, self.read_at)
