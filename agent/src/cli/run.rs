@@ -27,8 +27,9 @@ pub(super) const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-/// A sample costs some 6 µs, so this takes about 0.6% from ranks that all wait for each other.
-const SAMPLES_PER_SECOND: u32 = 1000;
+/// A sample costs up to 14 µs in a virtual machine, and nearly all of that is the interrupt. So this
+/// takes at most 0.9% from ranks that all wait for each other.
+const SAMPLES_PER_SECOND: u32 = 625;
 
 #[derive(Args)]
 pub(super) struct RunArgs {

@@ -32,9 +32,9 @@ fn talp_error(bench: &Bench, step_us: u64) -> Result<String> {
     Ok(format!("{:+.2} points", 100.0 * (talp_share(bench)? - truth)))
 }
 
-/// Two ranks are sampled every 2 ms on average, and the kernel's tick is 1 or 4 ms.
+/// Two ranks are sampled every 3.2 ms on average, and the kernel's tick is 1 or 4 ms.
 pub(super) fn sampled(bench: &Bench) -> Result<()> {
-    for step_us in [10, 100, 1_000, 2_000, 4_000, 100_000] {
+    for step_us in [10, 100, 1_600, 3_200, 4_000, 100_000] {
         let errors = (0..bench.options.repeats).map(|_| {
             let truth = truth::mpi_share(&bench.job(BALLAST, &steps(20, step_us)?)?.stdout);
             Ok(100.0 * (ballast_share(bench)?.0 - truth))
@@ -53,7 +53,7 @@ pub(super) fn sampled(bench: &Bench) -> Result<()> {
 pub(super) fn short(bench: &Bench) -> Result<()> {
     let (mut inside, mut stated) = (0, Vec::new());
     for step_us in
-        [10, 100, 1_000, 2_000, 100_000].into_iter().cycle().take(2 * bench.options.rounds as usize)
+        [10, 100, 1_000, 3_200, 100_000].into_iter().cycle().take(2 * bench.options.rounds as usize)
     {
         let truth = truth::mpi_share(&bench.job(BALLAST, &steps(1, step_us)?)?.stdout);
         let (share, error) = ballast_share(bench)?;
