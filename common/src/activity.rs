@@ -70,6 +70,20 @@ impl Split {
         }
     }
 
+    /// Each kind times `factor`.
+    #[must_use]
+    pub fn scaled(self, factor: f64) -> Self {
+        self.zip(self, |time, _| time.scaled(factor))
+    }
+
+    fn zip(self, other: Self, both: impl Fn(Nanos, Nanos) -> Nanos) -> Self {
+        Self {
+            useful_ns: both(self.useful_ns, other.useful_ns),
+            mpi_ns: both(self.mpi_ns, other.mpi_ns),
+            unknown_ns: both(self.unknown_ns, other.unknown_ns),
+        }
+    }
+
     /// All three kinds together.
     pub fn total(self) -> Nanos {
         self.useful_ns + self.mpi_ns + self.unknown_ns
@@ -79,11 +93,14 @@ impl Split {
 impl core::ops::Add for Split {
     type Output = Self;
     fn add(self, other: Self) -> Self {
-        Self {
-            useful_ns: self.useful_ns + other.useful_ns,
-            mpi_ns: self.mpi_ns + other.mpi_ns,
-            unknown_ns: self.unknown_ns + other.unknown_ns,
-        }
+        self.zip(other, Nanos::add)
+    }
+}
+
+impl core::ops::Sub for Split {
+    type Output = Self;
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, Nanos::sub)
     }
 }
 

@@ -27,8 +27,9 @@ pub struct Kind(u32);
 impl Kind {
     /// The process mapped `file` as code at `address`, and the file may hold MPI.
     pub const MAPPED: Self = Self(0);
-    /// The process is a copy of one that holds MPI and may not have started it.
-    pub const FORKED: Self = Self(1);
+    /// The process may hold MPI already: it ran before the agent did, or it is a copy of one that
+    /// holds MPI and may not have started it.
+    pub const UNSEEN: Self = Self(1);
     /// A measured process exited or called exec.
     pub const ENDED: Self = Self(2);
     /// The code at `address` has no table yet.
@@ -70,4 +71,26 @@ pub struct Drops {
     pub threads: u64,
     /// Bookings that are in a thread's MPI time and under no function.
     pub functions: u64,
+}
+
+impl Drops {
+    fn zip(self, other: Self, both: fn(u64, u64) -> u64) -> Self {
+        let (events, threads) =
+            (both(self.events, other.events), both(self.threads, other.threads));
+        Self { events, threads, functions: both(self.functions, other.functions) }
+    }
+}
+
+impl core::ops::Add for Drops {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_add)
+    }
+}
+
+impl core::ops::Sub for Drops {
+    type Output = Self;
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_sub)
+    }
 }

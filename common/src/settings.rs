@@ -71,6 +71,8 @@ pub struct Settings {
     pub has_task_regs: u32,
     /// The offset of `mm_mt.ma_root` in `mm_struct`; zero before Linux 6.1.
     pub maple_root: u32,
+    /// The agent itself.
+    pub agent: Pid,
 }
 
 /// How one CPU is sampled.

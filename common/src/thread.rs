@@ -128,6 +128,9 @@ pub struct Thread {
     pub calls: Calls,
     /// Its id.
     pub tid: Pid,
+    /// The CPU that it was last on.
+    pub cpu: Cpu,
+    padding: u32,
     /// Not zero once it was seen in an MPI entry point.
     pub saw_entry: u8,
     /// Not zero once it was seen in MPI's own code.
@@ -188,6 +191,7 @@ impl Thread {
     /// Marks `cpu` as one that the thread ran on, and says whether that is news.
     #[inline(always)]
     pub fn visit(&mut self, cpu: Cpu) -> bool {
+        self.cpu = cpu;
         let word = &mut self.cpus[(cpu.0 % MAX_CPUS) as usize / 64];
         let before = *word;
         *word |= 1 << (cpu.0 % 64);

@@ -1,13 +1,14 @@
 //! Processes that fork, exec and exit.
 
 use crate::{
+    maps::setting,
     measured::{self, Measured, tell},
     task::{self, Task},
 };
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use aya_log_ebpf::info;
 use ballast_common::{
-    event::{FileKey, Kind},
+    event::{Event, FileKey, Kind},
     units::Nanos,
     window::{Evidence, Process},
 };
@@ -22,7 +23,20 @@ fn forked(context: RawTracePointContext) -> i32 {
     if measured::process(parent).is_some_and(|process| process.window.init == Evidence::NONE)
         && child.tgid() != parent
     {
-        tell(Kind::FORKED, child, 0, FileKey::default());
+        tell(Kind::UNSEEN, child, 0, FileKey::default());
+    }
+    0
+}
+
+/// The agent asks about a process that is older than itself by waiting for it. `do_wait` traces
+/// the `struct pid` before it finds that this is no child, and that holds the id which the maps use.
+#[raw_tracepoint(tracepoint = "sched_process_wait")]
+fn asked_about(context: RawTracePointContext) -> i32 {
+    let subject = context.arg(0);
+    if subject != 0 && Task::current().leader().pid() == setting!(agent) {
+        let (tgid, pid) =
+            (task::kernel(subject, setting!(offsets.pid_numbers)), task::number(subject));
+        measured::send(&Event { kind: Kind::UNSEEN, tgid, pid, tid: pid, ..Event::default() });
     }
     0
 }

@@ -25,8 +25,14 @@ pub fn process(tgid: KernelPid) -> Option<&'static mut Process> {
 #[inline(always)]
 pub fn tell(kind: Kind, task: Task, address: u64, file: FileKey) {
     let (pid, tid) = (task.leader().pid(), task.pid());
+    send(&Event { kind, tgid: task.tgid(), pid, tid, address, file });
+}
+
+/// Wakes the agent with an event.
+#[inline(always)]
+pub fn send(event: &Event) {
     if let Some(mut entry) = EVENTS.reserve(0) {
-        entry.write(Event { kind, tgid: task.tgid(), pid, tid, address, file });
+        entry.write(*event);
         entry.submit(0);
     } else {
         maps::count_drop(|drops| &mut drops.events);

@@ -107,7 +107,7 @@ impl Task {
     /// The task's id in the agent's pid namespace, or zero if it has none there.
     #[inline(always)]
     pub fn pid(self) -> Pid {
-        Pid(pid_of_task(self.0))
+        number(kernel(self.0, setting!(offsets.task_thread_pid)))
     }
 
     /// Whether the agent is to look at this task.
@@ -115,9 +115,9 @@ impl Task {
     pub fn in_scope(self) -> bool {
         let root = setting!(tree_root);
         let mut task = self;
-        for _ in 0..MAX_TREE_DEPTH {
+        for depth in 0..MAX_TREE_DEPTH {
             let pid = task.leader().pid();
-            if pid == Pid(0) {
+            if pid == Pid(0) || depth == 0 && pid == setting!(agent) {
                 return false;
             } else if pid == root || root == Pid(0) {
                 return true;
@@ -128,11 +128,16 @@ impl Task {
     }
 }
 
-/// See [`Task::pid`]. The verifier checks an exported function once, not at each call.
+/// The number of a `struct pid` in the agent's pid namespace, or zero if it has none there.
+#[inline(always)]
+pub fn number(pid: u64) -> Pid {
+    Pid(number_of_pid(pid))
+}
+
+/// The verifier checks an exported function once, not at each call.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn pid_of_task(task: u64) -> u32 {
-    let pid = kernel(task, setting!(offsets.task_thread_pid));
+extern "C" fn number_of_pid(pid: u64) -> u32 {
     let deepest = kernel::<u32>(pid, setting!(offsets.pid_level));
     let mut upid = pid.wrapping_add(u64::from(setting!(offsets.pid_numbers)));
     for level in 0..=MAX_NAMESPACE_LEVEL {

@@ -89,3 +89,37 @@ impl Lists {
         ]
     }
 }
+
+/// Unpacks `packages`, and what they need that this machine lacks, into a directory, and gives its
+/// path. That is for servers, which an installation would start.
+pub fn unpack(shell: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let (tree, done) = (unpacked(name)?, unpacked(name)?.with_extension("done"));
+    if shell.read_file(&done).ok() != Some(packages.join(" ")) {
+        eprintln!("Unpacking Debian packages: {}", packages.join(" "));
+        as_root(shell, "apt-get").args(["update", "--quiet"]).run()?;
+        let plan = cmd!(
+            shell,
+            "apt-get install --simulate --reinstall --no-install-recommends {packages...}"
+        )
+        .read()?;
+        let wanted = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+        let scratch = shell.create_temp_dir()?;
+        let _inside = shell.push_dir(scratch.path());
+        cmd!(shell, "apt-get download --quiet -oAPT::Sandbox::User=root")
+            .args(wanted)
+            .quiet()
+            .run()?;
+        shell.remove_path(&tree)?;
+        shell.create_dir(&tree)?;
+        for package in shell.read_dir(".")? {
+            cmd!(shell, "dpkg-deb --extract {package} {tree}").quiet().run()?;
+        }
+        shell.write_file(done, packages.join(" "))?;
+    }
+    Ok(tree)
+}
+
+/// Where [`unpack`] puts the packages that it was given under `name`.
+pub fn unpacked(name: &str) -> Result<PathBuf> {
+    Ok(cache()?.join("unpacked").join(name))
+}

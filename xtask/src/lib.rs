@@ -1,6 +1,8 @@
 //! What `cargo xtask` and the end-to-end tests share: set-up, the test programs, and guests.
 
+pub mod agent;
 pub mod apt;
+pub mod dist;
 pub mod guest;
 pub mod kernels;
 pub mod mpi;

@@ -35,6 +35,8 @@ enum Task {
         #[arg(trailing_var_arg = true)]
         command: Vec<String>,
     },
+    /// Build a .deb and an .rpm in target/dist
+    Dist,
     /// Measure what Ballast costs and how right it is
     Bench(bench::Options),
 }
@@ -46,6 +48,7 @@ fn main() -> Result<()> {
         Task::Demo => demo(&shell),
         Task::Test { filters } => checks::all(&shell, &filters),
         Task::Vm { kernel, command } => vm(&shell, kernel, &command),
+        Task::Dist => dist(&shell),
         Task::Bench(options) => bench::run(&shell, &options),
     }
 }
@@ -67,6 +70,15 @@ fn demo(shell: &Shell) -> Result<()> {
         "fixed",
     ];
     Ok(xtask::as_root(shell, ballast).args(["run", "--"]).args(job).envs(mpi::ENVIRONMENT).run()?)
+}
+
+fn dist(shell: &Shell) -> Result<()> {
+    setup::basics(shell)?;
+    xtask::dist::tools(shell)?;
+    for package in xtask::dist::build(shell, &xtask::build_ballast()?)? {
+        println!("{}", package.display());
+    }
+    Ok(())
 }
 
 fn vm(shell: &Shell, kernel: Kernel, command: &[String]) -> Result<()> {

@@ -9,7 +9,12 @@ use std::{
 use xshell::{Shell, cmd};
 
 const BPF_LINKER: &str = "bpf-linker@0.13.0";
-const PYTHON_TOOLS: [&str; 3] = ["talp-pages==3.8.0", "ruff==0.17.8", "mypy==2.5.0"];
+const PYTHON_TOOLS: [&str; 4] = [
+    "talp-pages==3.8.0",
+    "grafana-foundation-sdk==1769699998!10.1.0",
+    "ruff==0.17.8",
+    "mypy==2.5.0",
+];
 
 /// What building Ballast and running the demo need.
 pub fn basics(shell: &Shell) -> Result<()> {
@@ -26,10 +31,17 @@ pub fn basics(shell: &Shell) -> Result<()> {
 /// What the tests and the benchmarks need besides.
 pub fn test_tools(shell: &Shell) -> Result<()> {
     let packages = "mpich libmpich-dev gfortran python3-mpi4py python3-venv lammps hpcc libopenblas0-pthread \
-                    cppcheck shellcheck procps util-linux bsdutils";
+                    cppcheck shellcheck procps util-linux bsdutils curl tmux systemd iproute2";
     let witnesses =
         ["mpicc.mpich", "mpicc.openmpi", "gfortran", "lmp", "hpcc", "cppcheck", "shellcheck"];
     apt::install(shell, &packages.split_whitespace().collect::<Vec<_>>(), &witnesses)?;
+    crate::dist::tools(shell)?;
+    apt::unpack(shell, "prometheus", &["prometheus"])?;
+    apt::unpack(
+        shell,
+        "guest",
+        &["slurmctld", "slurmd", "slurm-client", "munge", "bindfs", "sudo"],
+    )?;
     for tool in ["fmt", "clippy"] {
         if cmd!(shell, "cargo {tool} --version").ignore_stderr().read().is_err() {
             cmd!(shell, "rustup component add rustfmt clippy").run()?;

@@ -1,13 +1,20 @@
 //! `ballast doctor`: tries each thing that Ballast needs, and says how to get what is missing.
 
 use crate::{
-    discover::survey::{Library, Surveyor},
+    discover::survey::Surveyor,
     kernel::{features, hold::Hold, probe_cost, programs::Programs},
+    serve::{
+        client,
+        wire::{Request, Welcome},
+    },
 };
 use anstyle::AnsiColor;
 use anyhow::{Context, Result, ensure};
-use ballast_common::units::{Cpu, Nanos, Pid};
-use std::process::{Command, ExitCode, Stdio};
+use ballast_common::units::Pid;
+use std::{
+    process::{Command, ExitCode, Stdio},
+    sync::Arc,
+};
 
 #[derive(Default)]
 struct Findings {
@@ -31,6 +38,22 @@ impl Findings {
 
 pub(super) fn doctor() -> ExitCode {
     let mut findings = Findings::default();
+    match client::ask_if_there::<Welcome>(&Request::Hello).transpose() {
+        None => anstream::println!(
+            "--  {:<20}none is running, so `ballast run` needs all that follows",
+            "Agent"
+        ),
+        Some(answer) => {
+            let found = answer.and_then(|Welcome { version, watches_caller, permissions }| {
+                ensure!(watches_caller, "it does not watch this process");
+                Ok(format!("version {version}; it allows you {}", serde_json::json!(permissions)))
+            });
+            let fix = "Without it, `ballast run` needs all that follows.";
+            if findings.show("Agent", found, fix) && features::require_privilege().is_err() {
+                return ExitCode::SUCCESS;
+            }
+        }
+    }
     let privilege =
         features::require_privilege().map(|()| "may load programs and read other processes".into());
     let privileged = findings.show(
@@ -47,7 +70,7 @@ pub(super) fn doctor() -> ExitCode {
     if privileged && described {
         let own = Pid(std::process::id());
         let loaded =
-            Programs::load(Some(own)).and_then(|mut it| it.watch_scheduler(true).map(|()| it));
+            Programs::load(Some(own), 1).and_then(|mut it| it.watch_scheduler(true).map(|()| it));
         let fix = "Ballast needs Linux 5.10 or later with CONFIG_BPF_EVENTS, and no lockdown or seccomp filter on bpf(2).";
         match loaded {
             Ok(programs) => {
@@ -56,7 +79,7 @@ pub(super) fn doctor() -> ExitCode {
                     Ok(format!("attached; new code is seen {}", programs.code_hook)),
                     fix,
                 );
-                try_features(&mut findings, programs, own);
+                try_features(&mut findings, &programs, own);
             }
             Err(error) => drop(findings.show("Kernel programs", Err(error), fix)),
         }
@@ -68,19 +91,16 @@ pub(super) fn doctor() -> ExitCode {
     if findings.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
-fn try_features(findings: &mut Findings, mut programs: Programs, own: Pid) {
-    let sampling = nix::sched::sched_getcpu().map_err(Into::into).and_then(|cpu| {
-        programs.samplers.set(&[(Cpu(u32::try_from(cpu)?), Nanos::millis(1))].into())?;
-        programs
-            .samplers
-            .set(&[].into())
-            .map(|()| "a cpu-clock event runs the sampling program".into())
-    });
+fn try_features(findings: &mut Findings, programs: &Programs, own: Pid) {
+    let sampling = programs
+        .samplers
+        .cost()
+        .map(|cost| format!("a sample costs about {:.1} µs here", cost.seconds() * 1e6));
     let fix = "Allow perf_event_open(2): see kernel.perf_event_paranoid and seccomp. Until then, use --exact.";
     findings.show("Sampling", sampling, fix);
 
     let files = Surveyor::new(own)
-        .and_then(|mut it| it.survey(&Library::default(), |_| true))
+        .and_then(|mut it| it.survey(&Arc::default(), |_| true))
         .and_then(|found| {
             ensure!(
                 found.iter().any(|it| it.distance.is_some()),

@@ -1,14 +1,22 @@
 //! The command line.
 
 mod caller;
+mod cluster;
 mod doctor;
+mod manual;
+mod observer;
 mod output;
 mod run;
 mod signals;
+mod top;
 
-use crate::record;
+use crate::{
+    record::{self, merge::merge},
+    report::{jobs, prometheus},
+    serve::{self, client, config::Source, wire::Request},
+};
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use output::OutputArgs;
 use std::{path::PathBuf, process::ExitCode};
 use tracing_subscriber::{
@@ -23,36 +31,82 @@ use tracing_subscriber::{
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// How much of Ballast's own log to show
-    #[arg(long, global = true, env = "BALLAST_LOG", value_name = "LEVEL", default_value = "warn")]
-    log: LevelFilter,
+    /// How much of Ballast's own log to show [default: info for the agent, and else warn]
+    #[arg(long, global = true, env = "BALLAST_LOG", value_name = "LEVEL")]
+    log: Option<LevelFilter>,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Run a command, and report where its MPI ranks' time went
     Run(run::RunArgs),
-    /// Show a job record again, in any format
+    /// Make one report of a job, from the agent, from records or from Prometheus
     Report(ReportArgs),
+    /// List the running and finished jobs that the agent knows
+    Jobs {
+        /// Show this many finished jobs
+        #[arg(long, short = 'n', default_value_t = 20, value_name = "N")]
+        last: usize,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Watch the running jobs, their ranks and threads, and the CPUs
+    Top,
+    /// Measure every MPI job on this node, and serve the figures
+    Agent {
+        /// Read the configuration from FILE [default: /etc/ballast/agent.toml, if it exists]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        #[command(flatten)]
+        overrides: serve::Overrides,
+    },
     /// Try each kernel feature and privilege that Ballast needs
     Doctor,
+    /// Print this node's part of a run, for the `ballast run` on another node
+    #[command(hide = true)]
+    Part { id: String },
+    /// Write the man pages and shell completions, for a package
+    #[command(hide = true)]
+    Manual { share: PathBuf },
 }
 
 #[derive(Args)]
 struct ReportArgs {
-    /// A record written by `ballast run --output FILE.json`
-    file: PathBuf,
+    /// Records, such as one from each node, or a job's id
+    #[arg(required = true, value_name = "JOB|FILE")]
+    sources: Vec<PathBuf>,
+    /// Get the job from the Prometheus at URL, and not from this node's agent
+    #[arg(long, value_name = "URL")]
+    prometheus: Option<String>,
     #[command(flatten)]
     output: OutputArgs,
 }
 
-fn report(args: &ReportArgs) -> Result<ExitCode> {
-    let record = record::file::read(&args.file)?;
+fn report(args: &ReportArgs) -> Result<()> {
+    let read = |source: &PathBuf| {
+        let is_id = |text: &&str| {
+            !source.is_file() && text.rsplit(':').next().is_some_and(|id| !id.contains(['/', '.']))
+        };
+        match (&args.prometheus, source.to_str().filter(is_id)) {
+            (Some(url), _) => prometheus::fetch(url, &source.to_string_lossy()),
+            (None, Some(job)) => client::ask(&Request::Job(job.into()))
+                .map_err(|it| it.context(format!("there is no file {job}"))),
+            (None, None) => record::file::read(source),
+        }
+    };
+    let record = merge(args.sources.iter().map(read).collect::<Result<_>>()?);
     match args.output.open(caller::Caller::find()?.as_ref())? {
-        Some(file) => file.write(&record)?,
-        None => args.output.print(&record, std::io::stdout().lock())?,
+        Some(file) => file.write(&record),
+        None => args.output.print(&record, std::io::stdout().lock()),
     }
-    Ok(ExitCode::SUCCESS)
+}
+
+fn list_jobs(last: usize, json: bool) -> Result<()> {
+    let lines: Vec<jobs::JobLine> = client::ask(&Request::Jobs(last))?;
+    let text =
+        if json { serde_json::to_string_pretty(&lines)? + "\n" } else { jobs::table(&lines) };
+    output::print(text.as_bytes(), std::io::stdout().lock())
 }
 
 fn complain(error: &anyhow::Error) {
@@ -61,20 +115,29 @@ fn complain(error: &anyhow::Error) {
 
 /// Runs the command that the arguments name.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let Cli { command, log } = Cli::parse();
+    let level = log.unwrap_or(if let Command::Agent { .. } = command {
+        LevelFilter::INFO
+    } else {
+        LevelFilter::WARN
+    });
     let levels =
-        Targets::new().with_target("ballast", cli.log).with_default(cli.log.min(LevelFilter::WARN));
+        Targets::new().with_target("ballast", level).with_default(level.min(LevelFilter::WARN));
     tracing_subscriber::registry()
         .with(fmt::layer().with_writer(std::io::stderr))
         .with(levels)
         .init();
-    let (result, failure) = match &cli.command {
-        Command::Run(args) => (run::run(args), ExitCode::from(run::OWN_FAILURE)),
-        Command::Report(args) => (report(args), ExitCode::FAILURE),
-        Command::Doctor => (Ok(doctor::doctor()), ExitCode::FAILURE),
+    let result = match command {
+        Command::Run(args) => {
+            return run::run(&args).inspect_err(complain).unwrap_or(run::OWN_FAILURE.into());
+        }
+        Command::Doctor => return doctor::doctor(),
+        Command::Report(args) => report(&args),
+        Command::Jobs { last, json } => list_jobs(last, json),
+        Command::Top => top::top(),
+        Command::Agent { config, overrides } => serve::run(Source::new(config), &overrides),
+        Command::Part { id } => cluster::print_part(id),
+        Command::Manual { share } => manual::write(Cli::command(), &share),
     };
-    result.unwrap_or_else(|error| {
-        complain(&error);
-        failure
-    })
+    result.inspect_err(complain).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

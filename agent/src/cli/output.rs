@@ -7,7 +7,7 @@ use anstream::{
     AutoStream,
     stream::{AsLockedWrite, RawStream},
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use std::{
     fs::{self, File},
@@ -45,15 +45,28 @@ fn sibling(path: &Path) -> io::Result<tempfile::NamedTempFile> {
 }
 
 impl OutputArgs {
+    pub(super) fn is_file(&self) -> bool {
+        self.output.is_some()
+    }
+
     /// Checks that the file, if there is one, can be written.
     pub(super) fn open(&self, caller: Option<&Caller>) -> Result<Option<OutputFile>> {
         let Some(given) = &self.output else { return Ok(None) };
         let owner = caller.map(|caller| caller.credentials.clone());
         let open = || {
             let path = std::path::absolute(given)?;
-            let Ok(found) = fs::symlink_metadata(&path) else {
-                File::create_new(&path)?;
-                fs::remove_file(&path)?;
+            ensure!(
+                !given.as_os_str().as_encoded_bytes().ends_with(b"/"),
+                "that names a directory"
+            );
+            let found = match fs::symlink_metadata(&path) {
+                Ok(found) => Some(found),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                Err(error) => return Err(error.into()),
+            };
+            let Some(found) = found else {
+                // Every task of a step tries this at once, so the name itself is left alone.
+                sibling(&path)?;
                 return Ok((path, None));
             };
             let file = File::options().append(true).create(true).open(&path)?;
@@ -79,15 +92,22 @@ impl OutputArgs {
         let format = self.format.filter(|_| self.output.is_none()).unwrap_or(Format::Text);
         let mut bytes = Vec::new();
         format.write(record, &mut bytes)?;
-        let mut stream = if format == Format::Text {
-            AutoStream::auto(stream)
-        } else {
-            AutoStream::always_ansi(stream)
-        };
-        match stream.write_all(&bytes) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            result => result.context("cannot print the report"),
-        }
+        print(
+            &bytes,
+            if format == Format::Text {
+                AutoStream::auto(stream)
+            } else {
+                AutoStream::always_ansi(stream)
+            },
+        )
+    }
+}
+
+/// A reader that has gone, as `head` does, is no error.
+pub(super) fn print(bytes: &[u8], mut stream: impl Write) -> Result<()> {
+    match stream.write_all(bytes) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot print"),
     }
 }
 

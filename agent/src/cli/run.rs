@@ -1,14 +1,17 @@
-//! `ballast run`: the engine, embedded, for one command and its descendants.
+//! `ballast run`: runs a command as if Ballast were not there, and reports on it.
 
-use super::{caller::Caller, complain, output::OutputArgs, signals::Signals};
+use super::{
+    caller::Caller, cluster::Cluster, complain, observer::Observer, output::OutputArgs,
+    signals::Signals,
+};
 use crate::{
-    engine::{Engine, Options},
-    kernel::{self, child},
-    measure::{follow::Probing, worlds},
+    discover::identity::RunTag,
+    kernel::child,
+    measure::member::unix_now,
     record::{CpuTimes, Outcome, Record},
 };
-use anyhow::{Context, Result};
-use ballast_common::units::{Nanos, Pid};
+use anyhow::Result;
+use ballast_common::units::Nanos;
 use clap::{Args, ValueHint};
 use nix::sys::{
     prctl,
@@ -20,16 +23,13 @@ use std::{
     io,
     os::unix::process::ExitStatusExt,
     process::{Command, ExitCode, ExitStatus},
+    time::Instant,
 };
 
 // The statuses that `env` and `timeout` use.
 pub(super) const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
-
-/// A sample costs up to 14 µs in a virtual machine, and nearly all of that is the interrupt. So this
-/// takes at most 0.9% from ranks that all wait for each other.
-const SAMPLES_PER_SECOND: u32 = 625;
 
 #[derive(Args)]
 pub(super) struct RunArgs {
@@ -51,17 +51,19 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     if let Some(caller) = &caller {
         caller.restore_environment(&mut command);
     }
-    child::inherit_present_state(&mut command, caller.map(|caller| caller.credentials))?;
+    let user = caller.map(|caller| caller.credentials);
+    child::inherit_present_state(&mut command, user.clone())?;
 
-    let signals = Signals::take()?;
+    let (cluster, signals) = (Cluster::find()?, Signals::take()?);
+    let (mut observer, tag) =
+        (Observer::choose(args.exact, user.is_some(), &cluster)?, cluster.tag(args.exact));
+    let uses_agents = !matches!(observer, Observer::Embedded(_));
+    if uses_agents {
+        command.env(RunTag::VARIABLE, tag.value());
+    }
     // Processes that outlive their parents stay in the tree that is measured.
     prctl::set_child_subreaper(true)?;
-    let mut engine = Engine::start(Options {
-        tree_root: Some(Pid(std::process::id())),
-        probing: if args.exact { Probing::Exact } else { Probing::Window },
-        samples_per_second: SAMPLES_PER_SECOND,
-    })?;
-    let start = kernel::now();
+    let start = (unix_now(), Instant::now());
     let pid = match command.spawn() {
         Ok(child) => child.id(),
         Err(error) => {
@@ -75,47 +77,44 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
         }
     };
 
-    kernel::hurry();
     // From here on, nothing that goes wrong may end the job or hide its status.
-    let mut health = Ok(());
-    let status = loop {
-        health = health.and_then(|()| engine.work_until(signals.fd()));
-        if let Some(status) = signals.handle(pid)? {
-            break status;
+    let (status, health) = observer.wait(&signals, pid)?;
+    let delivered = outline(args, start, status).and_then(|outline| {
+        let mut measured = health.and_then(|()| observer.record(&tag))?;
+        if uses_agents {
+            measured = cluster.gather(measured, &tag);
         }
-    };
-    let delivered =
-        health.and_then(|()| record(&mut engine, args, start, status)).and_then(|record| {
-            let printed = args.output.print(&record, io::stderr().lock());
-            file.map_or(Ok(()), |file| file.write(&record)).and(printed)
-        });
-    engine.abandon();
-    match delivered.inspect_err(complain) {
-        Err(_) if status.success() => Ok(OWN_FAILURE.into()),
+        let Record { job, user: owner, allocated_cpus, drops, problems, worlds, .. } = measured;
+        let own = Record { job, user: owner, allocated_cpus, drops, problems, worlds, ..outline };
+        let Some(record) = cluster.meet(own, user.as_ref()) else { return Ok(()) };
+        let printed = args.output.print(&record, io::stderr().lock());
+        file.map_or(Ok(()), |file| file.write(&record)).and(printed)
+    });
+    observer.abandon();
+    // A report that was only to be read is not worth a job's status. A script may need the file.
+    match delivered.map_err(|error| complain(&error)) {
+        Err(()) if status.success() && args.output.is_file() => Ok(OWN_FAILURE.into()),
         _ => child::exit_like(status),
     }
 }
 
-fn record(engine: &mut Engine, args: &RunArgs, start: Nanos, status: ExitStatus) -> Result<Record> {
-    let elapsed_ns = kernel::now() - start;
-    // A launcher that aborts a job may exit before the ranks that it killed.
-    engine.work_while_running(Nanos::millis(100))?;
+/// What is known of the command without measuring it.
+fn outline(
+    args: &RunArgs,
+    (start_unix_ns, start): (Nanos, Instant),
+    status: ExitStatus,
+) -> Result<Record> {
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
     let nanos = |time: TimeVal| Nanos(time.num_nanoseconds().cast_unsigned());
-    let mut members: Vec<_> =
-        engine.running().context("cannot read the counters")?.cloned().collect();
-    members.append(&mut engine.ended);
     Ok(Record {
         command: args.command.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
-        start_unix_ns: engine.node.boot_unix + start,
-        elapsed_ns,
+        start_unix_ns,
+        elapsed_ns: start.elapsed().into(),
         outcome: status.code().map(Outcome::Exit).or(status.signal().map(Outcome::Signal)),
         cpu: Some(CpuTimes {
             user_ns: nanos(usage.user_time()),
             system_ns: nanos(usage.system_time()),
         }),
-        drops: engine.drops()?,
-        problems: engine.problems.iter().cloned().collect(),
-        worlds: worlds::assemble(&members, &engine.node),
+        ..Record::default()
     })
 }

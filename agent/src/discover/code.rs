@@ -44,8 +44,11 @@ pub struct CallSites {
     pub exits: BTreeSet<u64>,
 }
 
+/// Stops at a breakpoint: in a process's memory, one hides where the next instruction begins.
 fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
-    Decoder::with_ip(64, bytes, address, 0).into_iter().take_while(|it| !it.is_invalid())
+    Decoder::with_ip(64, bytes, address, 0)
+        .into_iter()
+        .take_while(|it| !it.is_invalid() && it.mnemonic() != Mnemonic::Int3)
 }
 
 /// The kernel emulates or steps a probed instruction. It takes some vector instructions for
@@ -54,10 +57,7 @@ fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
 fn can_be_probed(instruction: &Instruction) -> bool {
     instruction.encoding() == EncodingKind::Legacy
         && !instruction.has_lock_prefix()
-        && !matches!(
-            instruction.mnemonic(),
-            Mnemonic::Endbr64 | Mnemonic::Int3 | Mnemonic::Hlt | Mnemonic::Ud2
-        )
+        && !matches!(instruction.mnemonic(), Mnemonic::Endbr64 | Mnemonic::Hlt | Mnemonic::Ud2)
 }
 
 /// The best place for an entry probe, before anything moves the stack pointer or branches.

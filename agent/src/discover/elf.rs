@@ -163,15 +163,20 @@ impl Elf {
         let all =
             |wanted| entries.iter().filter(move |(tag, _)| *tag == wanted).map(|(_, value)| *value);
         let one = |wanted| all(wanted).next().context("an entry is missing");
+        let unmoved = |address: u64| match self.geometry.segment(address) {
+            Some(_) => address,
+            None => address.wrapping_sub(source.origin()),
+        };
 
-        let strings =
-            self.geometry.read(source, extent(one(elf::DT_STRTAB)?, one(elf::DT_STRSZ)?))?;
+        let strings = self
+            .geometry
+            .read(source, extent(unmoved(one(elf::DT_STRTAB)?), one(elf::DT_STRSZ)?))?;
         let name = |at| string(&strings, at).filter(|name| name.len() < 4096).map(str::to_owned);
         self.soname = all(elf::DT_SONAME).find_map(name);
         self.needed = all(elf::DT_NEEDED).filter_map(name).collect();
         // The table states no length. It ends where the next one begins.
-        let start = one(elf::DT_SYMTAB)?;
-        let end = TABLES.into_iter().flat_map(all).filter(|next| *next > start).min();
+        let start = unmoved(one(elf::DT_SYMTAB)?);
+        let end = TABLES.into_iter().flat_map(all).map(unmoved).filter(|next| *next > start).min();
         let entries = self.geometry.read(source, start..end.unwrap_or(u64::MAX))?;
         self.tables.push(Symbols { entries, strings });
         Ok(())

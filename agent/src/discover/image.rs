@@ -133,7 +133,7 @@ mod tests {
     fn read(bytes: &[u8]) -> Result<Image> {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(bytes).unwrap();
-        Image::read(&Source::new(file, 0), &Functions::default())
+        Image::read(&Source::whole(file), &Functions::default())
     }
 
     #[test]

@@ -4,12 +4,35 @@
 
 use ballast_common::units::RankId;
 use procfs::process::Process;
-use std::{collections::HashMap, ffi::OsString};
+use std::{
+    collections::HashMap,
+    ffi::{OsStr, OsString},
+    hash::{Hash, Hasher},
+};
 
-const MAX_LABEL_BYTES: usize = 128;
-const MAX_ANCESTORS: usize = 16;
+const MAX_ANCESTORS: usize = 64;
 
-type Environment = HashMap<OsString, OsString>;
+/// The environment that a process started with.
+pub struct Environment(HashMap<OsString, OsString>);
+
+impl Environment {
+    /// Empty if it cannot be read.
+    pub fn of(process: &Process) -> Self {
+        Self(process.environ().unwrap_or_default())
+    }
+
+    /// The value of a variable.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(OsStr::new(name))?.to_str()
+    }
+}
+
+/// Ten hexadecimal digits that stand for `value`, on every node alike.
+pub fn digest(value: impl Hash) -> String {
+    let mut hasher = fnv::FnvHasher::default();
+    value.hash(&mut hasher);
+    format!("{:010x}", hasher.finish().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 24)
+}
 
 /// How one launcher tells a process its place. Each field lists variables, best first.
 struct Convention {
@@ -27,11 +50,12 @@ const HYDRA: &str = "Hydra";
 /// Slurm comes last: under mpirun its variables are inherited from the launcher's daemon.
 const CONVENTIONS: [Convention; 5] = [
     Convention {
+        // Its job id has 16 bits, and comes round again. The second variable is random.
         name: "Open MPI",
         marks: &["OMPI_COMM_WORLD_RANK"],
         rank: &["OMPI_COMM_WORLD_RANK"],
         size: &["OMPI_COMM_WORLD_SIZE"],
-        world: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+        world: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
     },
     Convention {
         name: HYDRA,
@@ -52,7 +76,7 @@ const CONVENTIONS: [Convention; 5] = [
         marks: &["PMIX_RANK"],
         rank: &["PMIX_RANK"],
         size: &["SLURM_STEP_NUM_TASKS"],
-        world: &["PMIX_NAMESPACE"],
+        world: &["PMIX_NAMESPACE", "SLURM_RESTART_COUNT"],
     },
     Convention {
         name: "Slurm",
@@ -69,7 +93,7 @@ const CONVENTIONS: [Convention; 5] = [
 pub struct Seat {
     /// Who started it.
     pub launcher: &'static str,
-    /// The same for all ranks of one launch, on every node.
+    /// A [`digest`] that is the same for all ranks of one launch, on every node.
     pub world: String,
     /// Its rank.
     pub rank: RankId,
@@ -78,32 +102,32 @@ pub struct Seat {
 }
 
 impl Seat {
+    /// The launcher of a process that was started by hand.
+    pub const ALONE: &str = "none";
+
     /// The seat of `process`. One that no launcher started is a world of its own.
-    pub fn of(process: &Process) -> Self {
-        let Some(mut seat) = Self::from_environment(&process.environ().unwrap_or_default()) else {
-            let world = format!("pid {}", process.pid);
-            return Self { launcher: "none", world, rank: RankId(0), size: Some(1) };
-        };
+    pub fn of(process: &Process, environment: &Environment) -> Self {
+        let mut seat = Self::from_environment(environment).unwrap_or_else(|| {
+            let start = process.stat().map(|stat| stat.starttime).ok();
+            let world = format!("{:?} {} {start:?}", nix::unistd::gethostname(), process.pid);
+            Self { launcher: Self::ALONE, world, rank: RankId(0), size: Some(1) }
+        });
         if seat.launcher == HYDRA {
             seat.world = hydra_world(process).unwrap_or_default();
         }
-        seat.world.truncate(seat.world.floor_char_boundary(MAX_LABEL_BYTES));
+        seat.world = digest((seat.launcher, &seat.world));
         seat
     }
 
     fn from_environment(environment: &Environment) -> Option<Self> {
-        let values = |names: &'static [&str]| {
-            names.iter().filter_map(|name| environment.get(&OsString::from(name))?.to_str())
-        };
+        let values = |names: &'static [&str]| names.iter().filter_map(|name| environment.get(name));
         let number = |names| values(names).find_map(|value| value.trim().parse().ok());
         CONVENTIONS.iter().find_map(|convention| {
             values(convention.marks).next()?;
             let rank = number(convention.rank)?;
             Some(Self {
                 launcher: convention.name,
-                world: itertools::Itertools::dedup(values(convention.world))
-                    .collect::<Vec<_>>()
-                    .join("."),
+                world: values(convention.world).collect::<Vec<_>>().join("."),
                 rank: RankId(rank),
                 size: number(convention.size).filter(|size| *size > rank),
             })
@@ -114,13 +138,13 @@ impl Seat {
 /// The process's parent, its parent, and so on.
 pub fn ancestors(process: &Process) -> impl Iterator<Item = Process> {
     let parent = |process: &Process| Process::new(process.stat().ok()?.ppid).ok();
-    std::iter::successors(parent(process), parent)
+    std::iter::successors(parent(process), parent).take(MAX_ANCESTORS)
 }
 
 /// Hydra names no world in the environment. Its proxy on each node is told where mpiexec listens,
 /// and the number of the process group.
 fn hydra_world(process: &Process) -> Option<String> {
-    ancestors(process).take(MAX_ANCESTORS).find_map(|ancestor| {
+    ancestors(process).find_map(|ancestor| {
         let words = ancestor.cmdline().ok()?;
         let after = |flag| words.iter().skip_while(|word| *word != flag).nth(1);
         let mpiexec = after("--control-port").or_else(|| after("--upstream-port"))?;
@@ -134,7 +158,9 @@ mod tests {
 
     fn seat(variables: &str) -> Option<(&'static str, String, u32, Option<u32>)> {
         let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
-        let seat = Seat::from_environment(&pairs.map(|(k, v)| (k.into(), v.into())).collect())?;
+        let seat = Seat::from_environment(&Environment(
+            pairs.map(|(k, v)| (k.into(), v.into())).collect(),
+        ))?;
         Some((seat.launcher, seat.world, seat.rank.0, seat.size))
     }
 

@@ -5,10 +5,14 @@
 
 pub mod code;
 pub mod elf;
+pub mod files;
+pub mod identity;
 pub mod image;
 pub mod launcher;
+pub mod library;
 pub mod memo;
 pub mod names;
 pub mod owners;
+pub mod slurm;
 pub mod source;
 pub mod survey;

@@ -1,13 +1,16 @@
 //! Runs each process's follower on a thread, one pass at a time, and gathers what they report.
 
 use crate::{
-    kernel::uprobes::Attachment,
-    measure::follow::{Follower, News, Probing, Workshop},
+    kernel, lock,
+    measure::{
+        follow::{Follower, News},
+        workshop::Workshop,
+    },
 };
 use anyhow::Result;
 use ballast_common::{
     event::{Event, Kind},
-    units::{KernelPid, Pid},
+    units::{KernelPid, Nanos, Pid},
 };
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::{
@@ -20,6 +23,9 @@ use std::{
 
 /// Passes beyond this many at once wait their turn.
 const MAX_THREADS: usize = 512;
+const MAX_THREADS_UNHURRIED: usize = 8;
+/// A pass that takes longer than this is caught in a file system, and no longer counts.
+const STUCK: Nanos = Nanos::millis(10_000);
 /// Of more events than this for one pass, only the fact that there were any is kept.
 const MAX_EVENTS: usize = 1024;
 /// `MPI_Init` loads libraries by the dozen. One pass serves all that come in this time.
@@ -43,37 +49,26 @@ struct Post {
     pid: Pid,
     events: Vec<Event>,
     follower: Option<Box<Follower>>,
-    /// The follower is on a thread.
-    away: bool,
+    /// Since when the follower has been on a thread.
+    away: Option<Nanos>,
     /// The program that the follower knows has ended.
     dismissed: bool,
 }
 
 pub(super) struct Crew {
     workshop: Arc<Workshop>,
-    probing: Probing,
     posts: HashMap<KernelPid, Post>,
     sender: mpsc::Sender<(KernelPid, Message)>,
     receiver: mpsc::Receiver<(KernelPid, Message)>,
     doorbell: Arc<EventFd>,
-    /// Probes that are no longer wanted.
-    pub(super) retired: Vec<Attachment>,
 }
 
 impl Crew {
-    pub(super) fn new(workshop: Arc<Workshop>, probing: Probing) -> Result<Self> {
+    pub(super) fn new(workshop: Arc<Workshop>) -> Result<Self> {
         let (sender, receiver) = mpsc::channel();
         let doorbell =
             Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
-        Ok(Self {
-            workshop,
-            probing,
-            posts: HashMap::new(),
-            sender,
-            receiver,
-            doorbell,
-            retired: Vec::new(),
-        })
+        Ok(Self { workshop, posts: HashMap::new(), sender, receiver, doorbell })
     }
 
     /// Readable when there are reports.
@@ -86,7 +81,7 @@ impl Crew {
         let post = self.posts.entry(event.tgid).or_default();
         post.pid = event.pid;
         if post.events.len() >= MAX_EVENTS {
-            post.events = vec![Event { kind: Kind::FORKED, ..event }];
+            post.events = vec![Event { kind: Kind::UNSEEN, ..event }];
         }
         post.events.push(event);
     }
@@ -113,7 +108,7 @@ impl Crew {
                     {
                         reports.push((tgid, Report::Lost));
                     }
-                    (post.follower, post.away) = (follower, false);
+                    (post.follower, post.away) = (follower, None);
                     post.dismissed |= !holds_mpi;
                 }
             }
@@ -121,14 +116,35 @@ impl Crew {
         reports
     }
 
+    /// Whether no process is being followed, and no event waits.
+    pub(super) fn is_idle(&self) -> bool {
+        self.posts.is_empty()
+    }
+
+    /// The processes whose followers are stuck.
+    pub(super) fn stuck(&self) -> Vec<KernelPid> {
+        let is_stuck = |post: &Post| post.away.is_some_and(|since| kernel::now() - since >= STUCK);
+        self.posts.iter().filter(|(_, post)| is_stuck(post)).map(|(tgid, _)| *tgid).collect()
+    }
+
     /// Starts a pass for each process that has events.
     pub(super) fn dispatch(&mut self) {
-        let mut away = self.posts.values().filter(|post| post.away).count();
-        for (&tgid, post) in self.posts.iter_mut().filter(|(_, post)| !post.away) {
+        let now = kernel::now();
+        let mut away = self
+            .posts
+            .values()
+            .filter(|post| post.away.is_some_and(|since| now - since < STUCK))
+            .count();
+        for (&tgid, post) in self.posts.iter_mut().filter(|(_, post)| post.away.is_none()) {
             if std::mem::take(&mut post.dismissed) {
-                self.retired.extend(post.follower.take().into_iter().flat_map(|it| it.attachments));
+                lock(&self.workshop.retired)
+                    .extend(post.follower.take().into_iter().flat_map(|it| it.into_attachments()));
             }
-            if post.events.is_empty() || away >= MAX_THREADS {
+            // Nobody races Init for a process that was there before.
+            let urgent = post.events.iter().any(|event| event.kind != Kind::UNSEEN);
+            if post.events.is_empty()
+                || away >= if urgent { MAX_THREADS } else { MAX_THREADS_UNHURRIED }
+            {
                 continue;
             }
             let (sender, doorbell) = (self.sender.clone(), Arc::clone(&self.doorbell));
@@ -136,10 +152,10 @@ impl Crew {
                 drop(sender.send((tgid, message)));
                 let _ = doorbell.write(1);
             };
-            let (workshop, probing, pid) = (Arc::clone(&self.workshop), self.probing, post.pid);
+            let (workshop, pid) = (Arc::clone(&self.workshop), post.pid);
             let (follower, events) = (post.follower.take(), std::mem::take(&mut post.events));
             let work = move || {
-                let new = || Follower::new(workshop, tgid, pid, probing).ok().map(Box::new);
+                let new = || Follower::new(workshop, tgid, pid).ok().map(Box::new);
                 let mut follower = follower.or_else(new);
                 let holds_mpi = follower
                     .as_mut()
@@ -147,14 +163,15 @@ impl Crew {
                 send(Message::Home(follower, holds_mpi));
             };
             match thread::Builder::new().name("follower".into()).spawn(work) {
-                Ok(_) => (post.away, away) = (true, away + 1),
+                Ok(_) => (post.away, away) = (Some(now), away + 1),
                 Err(error) => {
                     tracing::warn!("cannot start a thread to look at process {pid}: {error}");
                 }
             }
         }
-        self.posts
-            .retain(|_, post| post.away || post.follower.is_some() || !post.events.is_empty());
+        self.posts.retain(|_, post| {
+            post.away.is_some() || post.follower.is_some() || !post.events.is_empty()
+        });
     }
 }
 
@@ -163,11 +180,16 @@ fn pass(follower: &mut Follower, events: &[Event], tell: &dyn Fn(News)) -> bool 
     if follower.has_adopted() && events.iter().all(|event| event.kind == Kind::MAPPED) {
         thread::sleep(GATHERING);
     }
-    follower.pass(events, tell).unwrap_or_else(|error| {
+    let holds_mpi = follower.pass(events, tell).unwrap_or_else(|error| {
         let alive = follower.is_alive();
         if alive {
             tell(News::Problem(format!("{error:#}")));
         }
         alive && follower.has_adopted()
-    })
+    });
+    // Launchers load libraries by the dozen too, but the next may be an MPI.
+    if !holds_mpi && !follower.has_adopted() {
+        thread::sleep(GATHERING / 2);
+    }
+    holds_mpi
 }

@@ -2,18 +2,23 @@
 //! running, and reads the counters. It never touches a user's file, so nothing can hang it.
 
 mod crew;
+pub mod registry;
 
 use crate::{
-    kernel::{self, closer, probe_cost, programs::Programs, uprobes::Probe},
+    discover::launcher::ancestors,
+    kernel::{self, closer, programs::Programs, uprobes::Probe},
+    lock,
     measure::{
-        follow::{News, Probing, Workshop},
-        ledger::{self, Ledger, Member, Node},
+        follow::News,
+        ledger::Ledger,
+        member::{Member, Node},
         rate,
+        workshop::{Policy, Workshop},
     },
 };
 use anyhow::Result;
 use ballast_common::{
-    event::{Drops, Kind},
+    event::{Drops, Event, Kind},
     units::{KernelPid, Nanos, Pid},
 };
 use crew::{Crew, Report};
@@ -21,117 +26,144 @@ use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, ppoll},
 };
-use std::{collections::BTreeSet, os::fd::BorrowedFd, sync::Arc, time::Duration};
-
-/// The counters are read this often while anything is measured.
-const READING_INTERVAL: Nanos = Nanos::millis(1000);
+use procfs::process::Process;
+use std::{os::fd::BorrowedFd, sync::Arc, time::Duration};
 
 /// What to measure, and how.
-#[derive(Clone, Copy, Debug)]
 pub struct Options {
-    /// Only this process's descendants; or else every process.
+    /// Only this process and its descendants; or else every process.
     pub tree_root: Option<Pid>,
-    /// How much to probe.
-    pub probing: Probing,
-    /// The samples that each world gets in a second, over all its threads.
-    pub samples_per_second: u32,
+    /// Room for at least this many processes at once.
+    pub processes: u32,
+    /// How often the counters are read while anything is measured.
+    pub reading_interval: Nanos,
+    /// How each process is measured.
+    pub policy: Policy,
 }
 
 /// A running engine.
 pub struct Engine {
-    options: Options,
+    tree_root: Option<Pid>,
+    reading_interval: Nanos,
     programs: Programs,
-    workshop: Arc<Workshop>,
     crew: Crew,
     ledger: Ledger,
-    probe_cost: probe_cost::ProbeCost,
     next_reading: Nanos,
+    /// What one sample costs on this node.
+    pub sample_cost: Nanos,
+    /// What its followers share.
+    pub workshop: Arc<Workshop>,
     /// The machine.
     pub node: Node,
+    /// When the counters were last read.
+    pub read_at: Nanos,
     /// The processes that have ended, for the caller to take.
     pub ended: Vec<Member>,
     /// What went wrong beyond any one rank, for the caller to take.
-    pub problems: BTreeSet<String>,
+    pub problems: Vec<String>,
+}
+
+/// Whether `process` is `root` or descends from it. Without a root, every process does.
+pub fn is_in_tree(process: &Process, root: Option<Pid>) -> bool {
+    root.is_none_or(|root| {
+        process.pid == root.raw() || ancestors(process).any(|it| it.pid == root.raw())
+    })
 }
 
 impl Engine {
-    /// Loads the kernel programs, and starts to look for MPI.
+    /// Loads the kernel programs, and starts to look for MPI in processes that get new code.
     pub fn start(options: Options) -> Result<Self> {
-        let mut programs = Programs::load(options.tree_root)?;
-        programs.watch_scheduler(true)?;
-        let workshop =
-            Arc::new(Workshop::new(Arc::clone(&programs.maps), Arc::clone(&programs.prober)));
-        let mut crew = Crew::new(Arc::clone(&workshop), options.probing)?;
-        let mut probe_cost = probe_cost::ProbeCost::default();
+        let Options { tree_root, processes, reading_interval, policy } = options;
+        let programs = Programs::load(tree_root, processes)?;
         programs.prober.prepare(Probe::FinalizeCalled)?;
         programs.prober.prepare(Probe::InitReturns)?;
-        if options.probing == Probing::Exact {
-            (probe_cost, crew.retired) = probe_cost::measure(&programs.prober)?;
-        }
-        let (ledger, node) = (Ledger::default(), Node::here()?);
-        let (next_reading, ended, problems) = Default::default();
+        let workshop = Arc::new(Workshop::new(
+            Arc::clone(&programs.maps),
+            Arc::clone(&programs.prober),
+            policy,
+        ));
+        // If sampling does not work, that is reported when it is needed.
+        let sample_cost = programs.samplers.cost().unwrap_or(Nanos(u64::MAX));
+        let (crew, node) = (Crew::new(Arc::clone(&workshop))?, Node::here()?);
+        let (ledger, next_reading, read_at, ended, problems) = Default::default();
         Ok(Self {
-            options,
+            tree_root,
+            reading_interval,
             programs,
-            workshop,
             crew,
             ledger,
-            probe_cost,
             next_reading,
+            sample_cost,
+            workshop,
             node,
+            read_at,
             ended,
             problems,
         })
     }
 
-    /// Works until `interruption` is readable.
-    pub fn work_until(&mut self, interruption: BorrowedFd) -> Result<()> {
-        while !self.wait_and_turn(Some(interruption), None)? {}
-        Ok(())
+    /// Looks for MPI in the processes that are running already.
+    pub fn look_back(&mut self) -> Result<()> {
+        let processes = procfs::process::all_processes()?.flatten();
+        let has_memory = |process: &Process| process.stat().is_ok_and(|stat| stat.vsize > 0);
+        let processes =
+            processes.filter(|process| is_in_tree(process, self.tree_root) && has_memory(process));
+        let events = self
+            .programs
+            .ask_about(&processes.map(|it| Pid(it.pid.cast_unsigned())).collect::<Vec<_>>())?;
+        self.turn(events, false)
     }
 
-    /// Works until no window is open, but for no longer than `patience`.
+    /// Works until no rank's window is open, but for no longer than `patience`.
     pub fn work_while_running(&mut self, patience: Nanos) -> Result<()> {
         let deadline = kernel::now() + patience;
-        while self.running()?.any(|member| member.uses_mpi() && member.is_open())
-            && kernel::now() < deadline
-        {
-            self.wait_and_turn(None, Some(deadline))?;
+        self.read()?;
+        while self.members().any(|it| it.uses_mpi() && it.is_open()) && kernel::now() < deadline {
+            self.work(None, Some(deadline))?;
+            self.read()?;
         }
         Ok(())
     }
 
-    /// Says whether `interruption` is readable.
-    fn wait_and_turn(
+    /// Waits for something to do, and does it. Says whether `interruption` is readable.
+    pub fn work(
         &mut self,
         interruption: Option<BorrowedFd>,
         deadline: Option<Nanos>,
     ) -> Result<bool> {
         let now = kernel::now();
-        let reading = (!self.ledger.members.is_empty()).then_some(self.next_reading);
-        let deadline =
-            [deadline, reading, self.programs.samplers.jitter(now)].into_iter().flatten().min();
+        let busy = !self.crew.is_idle() || !lock(&self.workshop.retired).is_empty();
+        let deadlines =
+            [deadline, busy.then_some(self.next_reading), self.programs.samplers.jitter(now)];
+        let timeout =
+            deadlines.into_iter().flatten().min().map(|it| Duration::from(it - now).into());
         let fds = [self.programs.events_fd(), self.crew.doorbell()].into_iter().chain(interruption);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        match ppoll(&mut fds, deadline.map(|deadline| Duration::from(deadline - now).into()), None)
-        {
+        match ppoll(&mut fds, timeout, None) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(error) => return Err(error.into()),
         }
         let interrupted = fds.get(2).and_then(PollFd::any) == Some(true);
-        self.turn(false).map(|()| interrupted)
+        let events = self.programs.take_events();
+        self.turn(events, false).map(|()| interrupted)
+    }
+
+    /// Brings the members up to date.
+    pub fn read(&mut self) -> Result<()> {
+        let events = self.programs.take_events();
+        self.turn(events, true)
     }
 
     /// Does whatever is due. With `read` the counters are read in any case.
-    fn turn(&mut self, mut read: bool) -> Result<()> {
-        let mut replan = false;
-        let events = self.programs.take_events();
-        // A follower reports an adoption before the kernel can say anything of the process.
-        let mut lost = Vec::new();
+    ///
+    /// The events were taken before the reports are: a follower reports an adoption before the
+    /// kernel can say anything of the process.
+    fn turn(&mut self, events: Vec<Event>, mut read: bool) -> Result<()> {
+        let (mut replan, mut lost) = (false, Vec::new());
         for (tgid, report) in self.crew.take_reports() {
             match report {
-                Report::News(News::Adopted(identity)) => {
-                    self.ledger.admit(*identity);
+                Report::News(News::Adopted(admission)) => {
+                    self.ledger.admit(*admission);
                     replan = true;
                 }
                 Report::News(News::Problem(problem)) => self.note(tgid, problem),
@@ -145,26 +177,35 @@ impl Engine {
                 self.crew.post(event);
             }
         }
-        let due = kernel::now() >= self.next_reading;
-        if due {
-            self.next_reading = kernel::now() + READING_INTERVAL;
-            closer::in_background(std::mem::take(&mut self.crew.retired));
+        if kernel::now() >= self.next_reading {
+            self.next_reading = kernel::now() + self.reading_interval;
+            read |= !self.ledger.members.is_empty();
+            closer::in_background(std::mem::take(&mut lock(&self.workshop.retired)));
+            for tgid in self.crew.stuck() {
+                self.note(
+                    tgid,
+                    "some code could not be read, since its file system does not answer".into(),
+                );
+            }
         }
-        if read || !lost.is_empty() || due && !self.ledger.members.is_empty() {
-            let names = &self.workshop.library.functions;
-            let context =
-                ledger::Context { maps: &self.programs.maps, names, probe_cost: self.probe_cost };
-            for member in self.ledger.read(&context, &lost)? {
-                self.crew.dismiss(member.identity.tgid);
+        if read || !lost.is_empty() {
+            self.read_at = kernel::now();
+            for member in
+                self.ledger.read(&self.programs.maps, &self.workshop.library.functions, &lost)?
+            {
+                self.crew.dismiss(member.identity().tgid);
                 self.ended.push(member);
             }
             replan = true;
         }
         if replan {
-            let plan =
-                rate::plan(self.ledger.members.values_mut(), self.options.samples_per_second);
-            if let Err(error) = self.programs.samplers.set(&plan) {
-                self.problems.insert(format!("Some time could not be sampled: {error:#}"));
+            self.programs.watch_scheduler(!self.ledger.members.is_empty())?;
+            if let Err(error) = self
+                .programs
+                .samplers
+                .set(&rate::plan(self.ledger.members.values_mut(), self.sample_cost))
+            {
+                self.report(format!("Some time could not be sampled: {error:#}"));
             }
         }
         self.crew.dispatch();
@@ -175,21 +216,29 @@ impl Engine {
         tracing::debug!("process {tgid}: {problem}");
         match self.ledger.members.get_mut(&tgid) {
             Some(member) => member.note(problem),
-            None => {
-                self.problems.insert(format!("A process was not measured in full: {problem}"));
-            }
+            None => self.report(format!("A process was not measured: {problem}")),
         }
     }
 
-    /// The processes that are being measured, as they are now.
-    pub fn running(&mut self) -> Result<impl Iterator<Item = &Member>> {
-        self.turn(true)?;
-        Ok(self.ledger.members.values())
+    fn report(&mut self, problem: String) {
+        if !self.problems.contains(&problem) {
+            self.problems.push(problem);
+        }
+    }
+
+    /// The processes that are being measured.
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.ledger.members.values()
     }
 
     /// What the kernel programs have had no room for.
     pub fn drops(&self) -> Result<Drops> {
         self.programs.maps.drops()
+    }
+
+    /// How many entries the kernel held for measured processes after the last reading.
+    pub fn map_entries(&self) -> usize {
+        self.ledger.map_entries
     }
 
     /// Stops at once, for a process that is about to exit: the kernel's slow clean-up happens later.

@@ -27,6 +27,25 @@ pub fn hurry() {
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -15) };
 }
 
+/// Gives the memory that has been freed back to the system.
+pub fn trim_heap() {
+    // SAFETY: the call takes only an integer.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
+/// Keeps the many short-lived threads from each holding a heap of its own. mallopt(3)
+pub fn share_heaps() {
+    // SAFETY: the call takes only integers.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
+    }
+}
+
 /// The clock that the kernel programs read.
 pub fn now() -> Nanos {
     clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default().into()

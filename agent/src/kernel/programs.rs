@@ -17,7 +17,10 @@ use ballast_common::{
     units::Pid,
     unwind::MAX_ROWS,
 };
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::sys::{
+    resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
+    wait::{Id, WaitPidFlag, waitid},
+};
 use std::{
     fs,
     os::{
@@ -40,15 +43,14 @@ const LIFE: [(&str, &str); 3] = [
 const SCHEDULER: [(&str, &str); 2] = [("switched", "sched_switch"), ("woken", "sched_wakeup")];
 
 /// The size of each map that grows with the node. They are allocated whole, which takes time.
-fn map_sizes(cpus: u32) -> [(&'static str, u32); 6] {
-    let processes = (4 * cpus).max(320);
+fn map_sizes(processes: u32) -> [(&'static str, u32); 6] {
     [
         ("PROCESSES", processes),
         ("LAYOUTS", processes),
         ("THREADS", 12 * processes),
         ("FUNCTIONS", 48 * processes),
         ("SPANS", 128 * processes),
-        ("TABLES", (MAX_ROWS / 64 * cpus).clamp(MAX_ROWS / 2, MAX_ROWS)),
+        ("TABLES", (2048 * processes).clamp(MAX_ROWS / 2, MAX_ROWS)),
     ]
 }
 
@@ -70,8 +72,8 @@ pub struct Programs {
 
 impl Programs {
     /// Loads everything and starts to look for MPI: in `tree_root` and its descendants, or in every
-    /// process of this pid namespace.
-    pub fn load(tree_root: Option<Pid>) -> Result<Self> {
+    /// process of this pid namespace. There is room for `processes`, or four for each CPU if that is more.
+    pub fn load(tree_root: Option<Pid>, processes: u32) -> Result<Self> {
         features::require_privilege()?;
         raise_limits();
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error).context("cannot count CPUs")?;
@@ -82,7 +84,7 @@ impl Programs {
 
         let (settings, loader) = both(|| settings(tree_root), EbpfLoader::new);
         let settings = settings?;
-        let mut ebpf = create_maps(loader, &settings, u32::try_from(cpus)?)?;
+        let mut ebpf = create_maps(loader, &settings, processes.max(4 * u32::try_from(cpus)?))?;
         let (maps, prober) = (Arc::new(Maps::new(&ebpf)?), Arc::new(Prober::new(&ebpf)?));
         verify(&mut ebpf)?;
         let sampled = program::<PerfEvent>(&mut ebpf, "sampled")?;
@@ -114,6 +116,23 @@ impl Programs {
         Ok(())
     }
 
+    /// Raises an event for each of `processes`, which were there before the hooks.
+    pub fn ask_about(&mut self, processes: &[Pid]) -> Result<Vec<Event>> {
+        let hook = program::<RawTracePoint>(&mut self.ebpf, "asked_about")?;
+        let link = hook
+            .load()
+            .and_then(|()| hook.attach("sched_process_wait"))
+            .with_context(|| refused("asked_about"))?;
+        let _link = hook.take_link(link)?;
+        let mut events = Vec::new();
+        for pid in processes {
+            let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+            let _ = waitid(Id::Pid(nix::unistd::Pid::from_raw(pid.raw())), flags);
+            events.extend(self.take_events());
+        }
+        Ok(events)
+    }
+
     /// Readable when there are events.
     pub fn events_fd(&self) -> BorrowedFd<'_> {
         self.events.as_fd()
@@ -135,8 +154,12 @@ fn both<A: Send, B>(one: impl FnOnce() -> A + Send, other: impl FnOnce() -> B) -
     })
 }
 
-fn create_maps<'a>(mut loader: EbpfLoader<'a>, settings: &'a Settings, cpus: u32) -> Result<Ebpf> {
-    for (name, entries) in map_sizes(cpus) {
+fn create_maps<'a>(
+    mut loader: EbpfLoader<'a>,
+    settings: &'a Settings,
+    processes: u32,
+) -> Result<Ebpf> {
+    for (name, entries) in map_sizes(processes) {
         loader.map_max_entries(name, entries);
     }
     loader.btf(None).override_global("SETTINGS", bytemuck::bytes_of(settings), true);
@@ -148,7 +171,9 @@ fn verify(ebpf: &mut Ebpf) -> Result<()> {
     let load = |programs: Vec<(&str, &mut Program)>| {
         programs.into_iter().try_for_each(|(name, program)| {
             match program {
-                Program::RawTracePoint(program) if name != "faulted" => program.load(),
+                Program::RawTracePoint(program) if !["faulted", "asked_about"].contains(&name) => {
+                    program.load()
+                }
                 Program::PerfEvent(program) => program.load(),
                 _ => Ok(()),
             }
@@ -201,6 +226,7 @@ fn settings(tree_root: Option<Pid>) -> Result<Settings> {
         pid_namespace: u32::try_from(namespace.ino())?,
         tree_root: tree_root.unwrap_or_default(),
         has_task_regs: types.has_constant("bpf_func_id", "BPF_FUNC_task_pt_regs").into(),
+        agent: Pid(std::process::id()),
         maple_root: maple_root.unwrap_or(0),
     })
 }

@@ -12,10 +12,13 @@ use ballast_common::{
     settings::Sampling,
     units::{Cpu, Nanos},
 };
+use itertools::Itertools;
+use nix::{sched, unistd::Pid};
 use std::{
     collections::BTreeMap,
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
+    time::Instant,
 };
 
 /// A period is kept for about this many samples.
@@ -64,6 +67,42 @@ impl Samplers {
         let redraw_at = super::now() + Nanos(mean_period.0 * SAMPLES_PER_DRAW);
         self.timers.insert(cpu, Timer { event, mean_period, redraw_at });
         Ok(())
+    }
+
+    /// Measures what a sample costs here. Nearly all of that is the interrupt, which takes five
+    /// times as long in some virtual machines as in others.
+    pub fn cost(&self) -> Result<Nanos> {
+        const PERIOD: Nanos = Nanos(150_000);
+        const SAMPLES: usize = 16;
+        /// Walking a stack, which these samples do not.
+        const WALK: Nanos = Nanos(1_500);
+        let spin = || {
+            let (cpu, mut only) = (sched::sched_getcpu()?, sched::CpuSet::new());
+            only.set(cpu)?;
+            sched::sched_setaffinity(Pid::from_raw(0), &only)?;
+            let _event = sys::perf_event(
+                Trigger::Clock(Cpu(u32::try_from(cpu)?), PERIOD),
+                self.program.as_fd(),
+            )?;
+            let longest_pause = |_| {
+                let start = Instant::now();
+                let times = std::iter::repeat_with(Instant::now)
+                    .take_while_inclusive(|now| *now - start < PERIOD.into());
+                times
+                    .tuple_windows()
+                    .map(|(before, after)| after - before)
+                    .max()
+                    .unwrap_or_default()
+            };
+            Ok(WALK
+                + (0..SAMPLES)
+                    .map(longest_pause)
+                    .sorted()
+                    .nth(SAMPLES / 2)
+                    .unwrap_or_default()
+                    .into())
+        };
+        std::thread::scope(|scope| crate::join(scope.spawn(spin)))
     }
 
     /// Draws the periods that are due, and says when the next are.

@@ -204,7 +204,7 @@ mod tests {
 
     #[test]
     fn a_real_program_gives_the_same_table_with_or_without_section_headers() {
-        let source = Source::new(std::fs::File::open("/bin/sh").unwrap(), 0);
+        let source = Source::whole(std::fs::File::open("/bin/sh").unwrap());
         let mut geometry = Image::read(&source, &Functions::default()).unwrap().geometry;
         let table = compile(&geometry, &source, &[]).unwrap();
         for kind in [Rule::SP, Rule::OUTERMOST] {

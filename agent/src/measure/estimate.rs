@@ -140,6 +140,8 @@ impl Counters {
                 .into(),
             role,
             cpus: thread.visited().collect(),
+            last_cpu: (thread.ended == Nanos::ZERO && thread.visited().any(|it| it == thread.cpu))
+                .then_some(thread.cpu),
             on_cpu,
             runnable,
             sleeping,

@@ -5,76 +5,37 @@
 //! `MPI_Init`, so the order of work is: adopt, probe the window's edges, then load tables.
 
 use super::{
-    layout::{Published, Tables},
-    ledger::Identity,
+    layout::Published,
+    ledger::Admission,
+    probes::Probes,
+    workshop::{Treatment, Workshop},
 };
 use crate::{
     discover::{
-        code::Code,
-        launcher::Seat,
-        survey::{Backing, ImageKey, Library, Mapping, Surveyor},
+        identity::Identity,
+        launcher::{Environment, Seat},
+        library::Backing,
+        survey::{Mapping, Surveyor},
     },
-    kernel::{
-        self,
-        hold::Hold,
-        maps::Maps,
-        uprobes::{Attachment, Probe, Prober},
-    },
+    kernel::{self, hold::Hold, uprobes::Attachment},
 };
 use anyhow::{Context, Result};
 use ballast_common::{
-    activity::Activity,
     event::{Event, Kind},
     units::{KernelPid, Pid},
     unwind::Owner,
     window::{Process, Window},
 };
 use itertools::Itertools;
-use std::{
-    collections::{BTreeSet, HashSet},
-    os::fd::AsFd,
-    sync::Arc,
-};
+use std::sync::Arc;
 
-/// A process gets probes on at most this many places that calls returned to.
-const MAX_RETURN_SITES: usize = 256;
 /// So much `.eh_frame`, some 20 ms of work, is compiled on the chance that its code runs.
 const EAGER_BYTES: u64 = 2 << 20;
-
-/// How much of a process is probed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Probing {
-    /// Init and Finalize.
-    Window,
-    /// Every call.
-    Exact,
-}
-
-/// What all followers share.
-pub struct Workshop {
-    /// The files that have been read.
-    pub library: Library,
-    tables: Arc<Tables>,
-    maps: Arc<Maps>,
-    prober: Arc<Prober>,
-}
-
-impl Workshop {
-    /// A workshop that has read nothing yet.
-    pub fn new(maps: Arc<Maps>, prober: Arc<Prober>) -> Self {
-        Self {
-            library: Library::default(),
-            tables: Arc::new(Tables::new(Arc::clone(&maps))),
-            maps,
-            prober,
-        }
-    }
-}
 
 /// What a follower tells the engine as it works.
 pub enum News {
     /// The process is about to be measured.
-    Adopted(Box<Identity>),
+    Adopted(Box<Admission>),
     /// Its figures are worse than they could be, for this reason.
     Problem(String),
 }
@@ -84,18 +45,10 @@ pub struct Follower {
     workshop: Arc<Workshop>,
     tgid: KernelPid,
     pid: Pid,
-    probing: Probing,
     surveyor: Surveyor,
     /// Present once the process is adopted.
     published: Option<Published>,
-    probed: HashSet<ImageKey>,
-    return_sites: HashSet<u64>,
-    /// The probes that are in the process.
-    pub attachments: Vec<Attachment>,
-}
-
-fn has_entries(mapping: &Mapping) -> bool {
-    mapping.image().is_some_and(|image| !image.functions.is_empty())
+    probes: Probes,
 }
 
 /// The mappings whose tables are loaded while Init runs. A large application maps hundreds of
@@ -118,23 +71,15 @@ fn likely_to_run(mappings: &[Mapping]) -> impl Iterator<Item = &Mapping> {
 
 impl Follower {
     /// Fails if the process is gone.
-    pub fn new(
-        workshop: Arc<Workshop>,
-        tgid: KernelPid,
-        pid: Pid,
-        probing: Probing,
-    ) -> Result<Self> {
-        Ok(Self {
-            workshop,
-            tgid,
-            pid,
-            probing,
-            surveyor: Surveyor::new(pid)?,
-            published: None,
-            probed: HashSet::new(),
-            return_sites: HashSet::new(),
-            attachments: Vec::new(),
-        })
+    pub fn new(workshop: Arc<Workshop>, tgid: KernelPid, pid: Pid) -> Result<Self> {
+        let surveyor = Surveyor::new(pid)?;
+        let probes = Probes::new(Arc::clone(&workshop.prober), Arc::clone(&surveyor.process));
+        Ok(Self { workshop, tgid, pid, surveyor, published: None, probes })
+    }
+
+    /// The probes that are in the process.
+    pub fn into_attachments(self) -> Vec<Attachment> {
+        self.probes.attachments
     }
 
     /// Whether the process has been adopted.
@@ -149,34 +94,43 @@ impl Follower {
 
     /// Acts on the kernel's `events`, and says whether the process holds an MPI.
     pub fn pass(&mut self, events: &[Event], tell: &dyn Fn(News)) -> Result<bool> {
+        tracing::trace!("a pass over process {} begins", self.pid);
         let mut hold = None;
         if !self.has_adopted() {
             if !self.maps_mpi(events)? {
                 return Ok(false);
             }
-            if self.probing == Probing::Exact {
+            let identity = Identity::read(&self.surveyor.process, self.tgid)?;
+            let treatment = self.workshop.treatment(&identity);
+            if treatment.exact {
                 let tid = events.last().map_or(self.pid, |event| event.tid);
                 hold = Hold::new(tid).inspect_err(|error| tracing::debug!("{error:#}")).ok();
             }
-            self.adopt(tell)?;
+            let is_starting = events.iter().any(|event| event.kind == Kind::MAPPED);
+            self.adopt(identity, treatment, is_starting, tell)?;
         }
         // Libraries that were mapped while the process was being adopted raised no event.
         let mappings = self.surveyor.survey(&self.workshop.library, |_| true)?;
         self.remember_harmless(events, &mappings);
-        if !mappings.iter().any(Mapping::is_mpi) {
+        if !self.may_hold_mpi(&mappings) {
             return Ok(mappings.is_empty() && self.is_alive());
         }
-        if let Err(error) = self.probe(&mappings)
+        if mappings.iter().any(Mapping::is_hung) {
+            tell(News::Problem(
+                "some code could not be read, since its file system does not answer".into(),
+            ));
+        }
+        if let Err(error) = self.probes.update(&mappings)
             && self.is_alive()
         {
             tell(News::Problem(format!("some of MPI could not be probed: {error:#}")));
         }
-        self.load_tables(&mappings, mappings.iter().filter(|it| has_entries(it)), tell)?;
+        self.load_tables(&mappings, mappings.iter().filter(|it| it.has_entries()), tell)?;
         drop(hold);
 
         let asked = |kind| events.iter().filter(move |it| it.kind == kind).map(|it| it.address);
         for address in asked(Kind::MISSED_EXIT) {
-            if let Err(error) = self.probe_return_site(address, &mappings) {
+            if let Err(error) = self.probes.return_site(address, &mappings) {
                 tracing::debug!("process {}: no probe at {address:#x}: {error:#}", self.pid);
             }
         }
@@ -184,6 +138,7 @@ impl Follower {
             |it: &&Mapping| asked(Kind::NO_TABLE).any(|address| it.addresses.contains(&address));
         self.load_tables(&mappings, mappings.iter().filter(is_urgent), tell)?;
         self.load_tables(&mappings, likely_to_run(&mappings), tell)?;
+        tracing::trace!("the pass over process {} is done", self.pid);
         Ok(true)
     }
 
@@ -194,14 +149,15 @@ impl Follower {
         };
         let mappings = self.surveyor.survey(&self.workshop.library, wanted)?;
         self.remember_harmless(events, &mappings);
-        Ok(mappings.iter().any(Mapping::is_mpi))
+        Ok(self.may_hold_mpi(&mappings))
     }
 
     fn remember_harmless(&self, events: &[Event], mappings: &[Mapping]) {
         for event in events.iter().filter(|event| event.kind == Kind::MAPPED) {
             let mapping = mappings.iter().find(|it| it.addresses.contains(&event.address));
             let read = mapping.filter(|it| {
-                it.inode == event.file.inode && !matches!(it.backing, Backing::Opaque)
+                it.inode == event.file.inode
+                    && !matches!(it.backing, Backing::Opaque | Backing::Hung)
             });
             if read.is_some_and(|mapping| !mapping.is_mpi()) {
                 drop(self.workshop.maps.harmless.insert(&event.file, &0));
@@ -209,38 +165,59 @@ impl Follower {
         }
     }
 
-    fn adopt(&mut self, tell: &dyn Fn(News)) -> Result<()> {
-        let mut identity =
-            Identity::read(&self.surveyor.process, self.tgid, Seat::of(&self.surveyor.process))?;
+    /// Whether the process may hold an MPI. If its files cannot be read, its launcher's word is taken.
+    fn may_hold_mpi(&self, mappings: &[Mapping]) -> bool {
+        let process = &self.surveyor.process;
+        let is_launched = || Seat::of(process, &Environment::of(process)).launcher != Seat::ALONE;
+        mappings.iter().any(Mapping::is_mpi)
+            || mappings.iter().any(Mapping::is_hung) && is_launched()
+    }
+
+    fn adopt(
+        &mut self,
+        identity: Identity,
+        treatment: Treatment,
+        is_starting: bool,
+        tell: &dyn Fn(News),
+    ) -> Result<()> {
         let mappings = self.surveyor.survey(&self.workshop.library, |_| true)?;
         let mut published = Published::new(Arc::clone(&self.workshop.tables), self.tgid);
         published.publish(&mappings)?;
         self.published = Some(published);
+        if !is_starting {
+            // There is no Init to race, and time without tables would be unknown.
+            self.load_tables(&mappings, likely_to_run(&mappings), tell)?;
+        }
 
         // Where probes do the timing, time without them would pass for useful.
-        let mut problem = None;
-        if self.probing == Probing::Exact {
-            let ready = self
-                .load_tables(&mappings, mappings.iter().filter(|it| has_entries(it)), tell)
-                .and_then(|()| self.probe(&mappings));
-            if let Err(error) = ready {
-                self.probing = Probing::Window;
-                kernel::closer::in_background(std::mem::take(&mut self.attachments));
-                self.probed.clear();
-                problem =
-                    Some(format!("it was sampled, since its calls could not be probed: {error:#}"));
+        let mut refusal = treatment.refusal;
+        let mut probe_cost = None;
+        if treatment.exact {
+            self.load_tables(&mappings, mappings.iter().filter(|it| it.has_entries()), tell)?;
+            match self
+                .workshop
+                .probe_cost()
+                .and_then(|cost| self.probes.every_call(&mappings).map(|()| cost))
+            {
+                Ok(cost) => probe_cost = Some(cost),
+                Err(error) => refusal = Some(format!("its calls could not be probed: {error:#}")),
             }
         }
-        identity.adopted = kernel::now();
-        let process = Process {
-            adopted: identity.adopted,
-            window: Window { start: identity.adopted, ..Window::default() },
-            exact: (self.probing == Probing::Exact).into(),
-            ..Process::default()
-        };
+        let adopted = kernel::now();
         tracing::debug!("process {} is {:?}", self.pid, identity.seat);
-        tell(News::Adopted(Box::new(identity)));
-        problem.map(News::Problem).into_iter().for_each(tell);
+        tell(News::Adopted(Box::new(Admission {
+            identity,
+            adopted,
+            budget: treatment.budget,
+            probe_cost,
+            unseen: !mappings.iter().any(Mapping::is_mpi) && mappings.iter().any(Mapping::is_hung),
+        })));
+        if let Some(refusal) = refusal {
+            tell(News::Problem(format!("samples were used, since {refusal}")));
+        }
+        let window = Window { start: adopted, ..Window::default() };
+        let process =
+            Process { adopted, window, exact: probe_cost.is_some().into(), ..Process::default() };
         self.workshop.maps.processes.insert(&self.tgid, &process)
     }
 
@@ -252,68 +229,10 @@ impl Follower {
     ) -> Result<()> {
         let published = self.published.as_mut().context("the process is not adopted")?;
         for mapping in wanted {
-            if let Err(error) = published.load(mapping, &self.surveyor) {
+            if let Err(error) = published.load(mapping, &self.surveyor.process) {
                 tell(News::Problem(format!("a library has no unwind table: {error:#}")));
             }
         }
         published.publish(mappings)
-    }
-
-    /// Probes the files with entry points that are new.
-    fn probe(&mut self, mappings: &[Mapping]) -> Result<()> {
-        for mapping in mappings.iter().filter(|mapping| has_entries(mapping)) {
-            let Backing::Image { key, image, .. } = &mapping.backing else { continue };
-            if !self.probed.insert(*key) {
-                continue;
-            }
-            let source = self.surveyor.open(*key, &mapping.addresses)?;
-            let code = Code::new(image, &source)?;
-            self.attach(Probe::InitReturns, mapping, &code.init_exits()?)?;
-            self.attach(
-                Probe::FinalizeCalled,
-                mapping,
-                &code.entry_sites(|it| it == Activity::FINALIZE)?,
-            )?;
-            if self.probing == Probing::Exact {
-                let sites = code.call_sites()?;
-                self.attach(Probe::CallEnds, mapping, &sites.exits)?;
-                self.attach(Probe::CallBegins, mapping, &sites.entries)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Some entry points leave by a jump through a pointer. Their callers get the exit probe.
-    fn probe_return_site(&mut self, address: u64, mappings: &[Mapping]) -> Result<()> {
-        if self.return_sites.len() >= MAX_RETURN_SITES || !self.return_sites.insert(address) {
-            return Ok(());
-        }
-        let mapping =
-            mappings.iter().find(|it| it.addresses.contains(&address)).context("not code")?;
-        let Backing::Image { key: key @ ImageKey::File(..), image, bias } = &mapping.backing else {
-            return Ok(());
-        };
-        let (source, site) =
-            (self.surveyor.open(*key, &mapping.addresses)?, address.wrapping_sub(*bias));
-        if Code::new(image, &source)?.can_probe(site) {
-            self.attach(Probe::CallEnds, mapping, &[site].into())?;
-        }
-        Ok(())
-    }
-
-    fn attach(&mut self, probe: Probe, mapping: &Mapping, addresses: &BTreeSet<u64>) -> Result<()> {
-        let geometry = &mapping.image().context("not a file")?.geometry;
-        let offsets: Vec<_> =
-            addresses.iter().filter_map(|&address| geometry.offset(address)).collect();
-        if !offsets.is_empty() {
-            let file = self.surveyor.handle(&mapping.addresses)?;
-            self.attachments.push(self.workshop.prober.attach(
-                probe,
-                file.as_fd(),
-                &offsets,
-                self.pid,
-            )?);
-        }
-        Ok(())
     }
 }

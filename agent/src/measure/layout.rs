@@ -5,10 +5,12 @@ use super::cfi;
 use crate::{
     discover::{
         code::Code,
+        files::{self, ImageKey},
         image::{Image, Kind},
+        library::Backing,
         memo::Memo,
         source::Source,
-        survey::{Backing, ImageKey, Mapping, Surveyor},
+        survey::Mapping,
     },
     kernel::maps::{Maps, Run},
 };
@@ -18,6 +20,7 @@ use ballast_common::{
     units::KernelPid,
     unwind::{Layout, Owner, Rule, Span},
 };
+use procfs::process::Process;
 use std::{
     collections::HashMap,
     sync::{
@@ -82,15 +85,15 @@ impl Published {
     }
 
     /// Loads the table of a mapping, unless that has been tried.
-    pub(super) fn load(&mut self, mapping: &Mapping, surveyor: &Surveyor) -> Result<()> {
+    pub(super) fn load(&mut self, mapping: &Mapping, process: &Process) -> Result<()> {
         let Backing::Image { key, image, .. } = &mapping.backing else { return Ok(()) };
         if self.held.contains_key(key) {
             return Ok(());
         }
-        let load = || self.tables.load(image, &surveyor.open(*key, &mapping.addresses)?);
-        let table = self.tables.loaded.get_or_make(*key, load);
+        let open = || files::reopen(process, *key, &mapping.addresses);
+        let table = self.tables.loaded.get_or_make(*key, || self.tables.load(image, &open()?));
         // Libraries come and go, and so does the process.
-        if table.is_err() && !surveyor.still_maps(*key, &mapping.addresses) {
+        if table.is_err() && open().is_err() {
             return Ok(());
         }
         self.held.insert(*key, table.as_ref().ok().cloned());

@@ -6,5 +6,8 @@ mod estimate;
 pub mod follow;
 mod layout;
 pub mod ledger;
+pub mod member;
+mod probes;
 pub mod rate;
+pub mod workshop;
 pub mod worlds;

@@ -1,13 +1,10 @@
 //! A record as a JSON file, with the name and version of its format.
 
 use super::{Record, summary::JobSummary};
+use crate::text_of;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use std::{
-    fs::File,
-    io::{Read, Write},
-    path::Path,
-};
+use std::{io::Write, path::Path};
 
 const FORMAT: &str = "ballast-job";
 const VERSION: u32 = 1;
@@ -19,7 +16,8 @@ struct Written<'a> {
     format: &'a str,
     version: u32,
     /// For readers other than Ballast, which works it out afresh.
-    summary: JobSummary<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    summary: Option<JobSummary<'a>>,
     #[serde(flatten)]
     record: &'a Record,
 }
@@ -33,24 +31,24 @@ struct Heading {
 /// Writes `record`, and its summary with it.
 pub fn write(record: &Record, mut out: impl Write) -> Result<()> {
     let written =
-        Written { format: FORMAT, version: VERSION, summary: JobSummary::of(record), record };
+        Written { format: FORMAT, version: VERSION, summary: Some(JobSummary::of(record)), record };
     serde_json::to_writer_pretty(&mut out, &written)?;
     Ok(writeln!(out)?)
 }
 
-/// Reads the record in the file at `path`.
-pub fn read(path: &Path) -> Result<Record> {
-    let read = || {
-        let (file, mut bytes) = (File::open(path)?, Vec::new());
-        let too_large = format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20);
-        ensure!(file.metadata()?.len() <= MAX_BYTES, too_large);
-        ensure!(file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_BYTES, too_large);
-        parse(&encoding_rs::UTF_8.decode(&bytes).0)
-    };
-    read().with_context(|| format!("cannot read the job record {}", path.display()))
+/// `record` on one line, with no summary.
+pub fn compact(record: &Record) -> Result<String> {
+    Ok(serde_json::to_string(&Written { format: FORMAT, version: VERSION, summary: None, record })?)
 }
 
-fn parse(text: &str) -> Result<Record> {
+/// Reads the record in the file at `path`.
+pub fn read(path: &Path) -> Result<Record> {
+    let record = text_of(path, MAX_BYTES).and_then(|text| parse(&text));
+    record.with_context(|| format!("cannot read the job record {}", path.display()))
+}
+
+/// Reads a record from its text.
+pub fn parse(text: &str) -> Result<Record> {
     const HOW: &str = "`ballast run --output FILE.json` writes one";
     let heading: Heading =
         serde_json::from_str(text).with_context(|| format!("it is not a record ({HOW})"))?;

@@ -1,16 +1,16 @@
 //! The job record: all that was measured, and nothing that can be worked out from it.
 //! Every report is made from one. `docs/formats.md` describes its JSON.
 
-mod cpus;
 pub mod file;
+pub mod merge;
+pub mod store;
 pub mod summary;
 
-pub use cpus::{CpuSet, ranges};
-
+use crate::cpus::CpuSet;
 use ballast_common::{
     activity::Split,
     event::Drops,
-    units::{Nanos, Pid, RankId},
+    units::{Cpu, Nanos, Pid, RankId},
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -18,7 +18,11 @@ use std::collections::BTreeMap;
 /// One job.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    /// The command that was run.
+    /// The id that an agent knows it by.
+    pub job: Option<String>,
+    /// Whose it is, where an agent measured it.
+    pub user: Option<String>,
+    /// The command that was run, or else that of its first rank.
     pub command: Vec<String>,
     /// When it started.
     pub start_unix_ns: Nanos,
@@ -28,12 +32,38 @@ pub struct Record {
     pub outcome: Option<Outcome>,
     /// The CPU time of all its processes.
     pub cpu: Option<CpuTimes>,
+    /// How many CPUs the batch system gave it on each node.
+    pub allocated_cpus: BTreeMap<String, u32>,
     /// What the kernel programs had no room for.
     pub drops: Drops,
     /// Why figures may be missing.
     pub problems: Vec<String>,
     /// Each `MPI_COMM_WORLD` that it made.
     pub worlds: Vec<World>,
+}
+
+impl Record {
+    /// The ranks of all worlds.
+    pub fn ranks(&self) -> impl Iterator<Item = &Rank> + Clone {
+        self.worlds.iter().flat_map(|world| &world.ranks)
+    }
+
+    /// Whether any rank had yet to reach Finalize.
+    pub fn is_running(&self) -> bool {
+        self.ranks().any(|rank| rank.window.end == Edge::Open)
+    }
+
+    /// Sets the start and the length to those of the ranks' windows.
+    pub fn span_its_ranks(&mut self) {
+        let (start, end) = span(self.ranks());
+        (self.start_unix_ns, self.elapsed_ns) = (start, end - start);
+    }
+}
+
+/// From the first window's start to the last one's end.
+fn span<'a>(ranks: impl Iterator<Item = &'a Rank> + Clone) -> (Nanos, Nanos) {
+    let start = ranks.clone().map(|rank| rank.window.start_unix_ns).min();
+    start.zip(ranks.map(|rank| rank.window.end_unix_ns()).max()).unwrap_or_default()
 }
 
 /// How a command ended.
@@ -46,6 +76,13 @@ pub enum Outcome {
     Signal(i32),
 }
 
+impl Outcome {
+    /// Whether it is anything but success.
+    pub fn failed(self) -> bool {
+        self != Self::Exit(0)
+    }
+}
+
 /// CPU time as `time` shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuTimes {
@@ -55,10 +92,17 @@ pub struct CpuTimes {
     pub system_ns: Nanos,
 }
 
+impl std::ops::Add for CpuTimes {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self { user_ns: self.user_ns + other.user_ns, system_ns: self.system_ns + other.system_ns }
+    }
+}
+
 /// The ranks of one launch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct World {
-    /// The launcher's name for it, the same on every node.
+    /// Its name, the same on every node.
     pub id: String,
     /// Who started it.
     pub launcher: String,
@@ -83,10 +127,22 @@ pub struct Rank {
     pub window: Window,
     /// Present if its calls were timed by probes, and not by samples.
     pub probes: Option<Probes>,
+    /// Present if this stands for all of a node's ranks, as it does when it comes from Prometheus.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<Group>,
     /// Why its figures are worse than they could be.
     pub problems: Vec<String>,
     /// Its threads, the first one first.
     pub threads: Vec<Thread>,
+}
+
+/// What is known of ranks whose times were added up.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    /// How many there are.
+    pub ranks: u32,
+    /// The useful share of the busiest.
+    pub busiest: f64,
 }
 
 /// From the return of `MPI_Init` to the call of `MPI_Finalize`, or the nearest to that.
@@ -94,8 +150,10 @@ pub struct Rank {
 pub struct Window {
     /// When it opened.
     pub start_unix_ns: Nanos,
-    /// Its length.
+    /// Its length, less the gap.
     pub elapsed_ns: Nanos,
+    /// The part that was not measured, because no agent was running.
+    pub gap_ns: Nanos,
     /// How the return of Init was found.
     pub start: Edge,
     /// How the call of Finalize was found.
@@ -105,9 +163,14 @@ pub struct Window {
 }
 
 impl Window {
+    /// Whether it closed at Finalize.
+    pub fn is_finalized(&self) -> bool {
+        matches!(self.end, Edge::Exact | Edge::Estimated)
+    }
+
     /// When it closed, or was last read.
     pub fn end_unix_ns(&self) -> Nanos {
-        self.start_unix_ns + self.elapsed_ns
+        self.start_unix_ns + self.elapsed_ns + self.gap_ns
     }
 }
 
@@ -133,8 +196,8 @@ pub struct Probes {
     pub cost_ns: Nanos,
 }
 
-/// What a thread is for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// What a thread is for. Evidence of an earlier role outweighs evidence of a later one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// It calls MPI. Efficiencies are made of these threads.
@@ -161,6 +224,8 @@ pub struct Thread {
     pub role: Role,
     /// The CPUs that it ran on.
     pub cpus: CpuSet,
+    /// The CPU that it was last on, unless it has ended.
+    pub last_cpu: Option<Cpu>,
     /// Time on a CPU.
     pub on_cpu: Split,
     /// Time waiting for a CPU.
@@ -179,10 +244,18 @@ impl Thread {
         self.on_cpu + self.runnable + self.sleeping
     }
 
+    /// Makes all of its time unknown.
+    pub fn forget_split(&mut self) {
+        for state in [&mut self.on_cpu, &mut self.runnable, &mut self.sleeping] {
+            *state = Split { unknown_ns: state.total(), ..Split::default() };
+        }
+        (self.role, self.mpi_error_ns) = (Role::Unknown, Nanos::ZERO);
+    }
+
     /// Makes this stand for `other` too.
     pub fn absorb(&mut self, other: Self) {
         self.tid = None;
-        self.count += other.count;
+        self.count = self.count.saturating_add(other.count);
         self.cpus.extend(other.cpus.iter());
         self.on_cpu = self.on_cpu + other.on_cpu;
         self.runnable = self.runnable + other.runnable;

@@ -3,9 +3,8 @@
 //! As in TALP, times are wall-clock times of the threads that call MPI. Efficiencies are shares of
 //! the classified time, and their errors are wide enough for the unknown time to be of either kind.
 
-use super::{
-    CpuSet, Edge, FunctionTime, Rank, Record, Role, Thread, World, combined_error, ranges,
-};
+use super::{FunctionTime, Rank, Record, Role, Thread, World, combined_error};
+use crate::cpus::{CpuSet, ranges};
 use crate::discover::names::Functions;
 use ballast_common::{
     activity::Split,
@@ -13,11 +12,11 @@ use ballast_common::{
     units::{Nanos, RankId},
 };
 use itertools::Itertools;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// A share between 0 and 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Estimate {
     /// The best value.
     pub value: f64,
@@ -138,8 +137,8 @@ impl<'a> RankSummary<'a> {
         let callers = || record.threads.iter().filter(|thread| thread.role == Role::Caller);
         let mut times: Times = callers().map(Times::from).sum();
         let count = times.split.total().share_of(window.elapsed_ns);
-        let finalized = matches!(window.end, Edge::Exact | Edge::Estimated);
-        let wait = if finalized { last_end - window.end_unix_ns() } else { Nanos::ZERO };
+        let wait =
+            if window.is_finalized() { last_end - window.end_unix_ns() } else { Nanos::ZERO };
         let barrier = FunctionTime { time_ns: wait.scaled(count), calls: None };
         times.split.mpi_ns += barrier.time_ns;
         times.error_ns += window.error_ns;
@@ -156,6 +155,23 @@ impl<'a> RankSummary<'a> {
             times,
             functions,
         }
+    }
+
+    /// How many ranks it stands for.
+    pub fn count(&self) -> usize {
+        self.record.group.map_or(1, |group| group.ranks as usize)
+    }
+
+    /// Its useful share, or that of the busiest rank that it stands for.
+    fn busiest(&self) -> Option<Estimate> {
+        let whole = self.times.efficiency()?;
+        Some(self.record.group.filter(|group| group.ranks > 1).map_or(whole, |group| {
+            Estimate {
+                value: (group.busiest * self.record.window.elapsed_ns.share_of(self.elapsed_ns))
+                    .clamp(whole.value, 1.0),
+                error: (whole.error * f64::from(group.ranks).sqrt()).min(1.0),
+            }
+        }))
     }
 
     /// The CPUs that its own threads ran on.
@@ -231,10 +247,8 @@ impl<'a> WorldSummary<'a> {
         let nodes = nodes
             .values()
             .map(|ranks| ranks.iter().map(|rank| rank.times).sum::<Times>().efficiency());
-        let busiest = [
-            Estimate::greatest(nodes),
-            Estimate::greatest(ranks.iter().map(|it| it.times.efficiency())),
-        ];
+        let busiest =
+            [Estimate::greatest(nodes), Estimate::greatest(ranks.iter().map(RankSummary::busiest))];
         let figures = Figures::new(
             ranks.iter().map(|rank| rank.elapsed_ns).max().unwrap_or_default(),
             ranks.iter().map(|rank| rank.times).sum(),
@@ -246,6 +260,9 @@ impl<'a> WorldSummary<'a> {
 }
 
 fn not_covered(world: &World) -> String {
+    if world.ranks.iter().any(|rank| rank.group.is_some()) {
+        return String::new();
+    }
     let covered = world.ranks.iter().map(|rank| rank.rank.0).sorted_unstable();
     let mut next = 0;
     ranges(covered.chain(world.size).filter_map(|rank| {
@@ -302,6 +319,11 @@ impl<'a> JobSummary<'a> {
         self.worlds.iter().flat_map(|world| &world.ranks)
     }
 
+    /// How many ranks there are.
+    pub fn rank_count(&self) -> usize {
+        self.ranks().map(RankSummary::count).sum()
+    }
+
     /// The nodes that they are on, in order of appearance.
     pub fn hosts(&self) -> Vec<&'a str> {
         self.ranks().map(|rank| rank.record.host.as_str()).unique().collect()
@@ -312,7 +334,7 @@ impl<'a> JobSummary<'a> {
 #[expect(clippy::float_cmp, reason = "the figures are rounded first")]
 mod tests {
     use super::*;
-    use crate::record::examples::job;
+    use crate::record::{Edge, examples::job};
 
     fn percent(record: &Record) -> [f64; 5] {
         let pop = JobSummary::of(record).figures.efficiency.unwrap();

@@ -1,8 +1,9 @@
 //! What to do about the figures: the two largest causes of lost time, a sentence each.
 
-use super::words::{count, percent, plain};
+use super::words::{count, percent, plain, who};
+use crate::cpus::CpuSet;
 use crate::record::{
-    CpuSet, Role,
+    Role,
     summary::{JobSummary, RankSummary, WorldSummary},
 };
 use itertools::Itertools;
@@ -57,7 +58,9 @@ fn crowding(world: &WorldSummary) -> Option<Cause> {
     let threads: usize = ranks.iter().map(|rank| busy_threads(rank)).sum();
     let cpus: CpuSet = ranks.iter().flat_map(|rank| rank.cpus().iter().collect_vec()).collect();
     let piled = ranks.iter().find(|rank| busy_threads(rank) > rank.cpus().len().max(1));
-    let sentence = if let Some(rank) = piled {
+    let sentence = if cpus.is_empty() {
+        format!("Threads on {host} {lost}: look for more threads than CPUs, or for other work.")
+    } else if let Some(rank) = piled {
         let (threads, cpus) = (busy_threads(rank), rank.cpus());
         format!(
             "Rank {}'s {threads} busy threads are piled on {} ({cpus}), and {lost}: give each rank as many \
@@ -81,13 +84,15 @@ fn crowding(world: &WorldSummary) -> Option<Cause> {
 
 fn imbalance(world: &WorldSummary) -> Option<Cause> {
     let pop = world.figures.efficiency?;
-    let shares =
-        world.ranks.iter().filter_map(|rank| Some((rank.times.efficiency()?.value, rank.rank)));
+    let shares = world
+        .ranks
+        .iter()
+        .filter_map(|rank| Some((rank.times.efficiency()?.value, who(rank.record))));
     let (idlest, busiest) = shares.minmax_by(|a, b| a.0.total_cmp(&b.0)).into_option()?;
     let between =
         if pop.load_balance_out.value < pop.load_balance_in.value { "nodes" } else { "ranks" };
     let sentence = format!(
-        "The load is uneven: rank {} works {} of the time and rank {} only {}, so sharing the work \
+        "The load is uneven: {} works {} of the time and {} only {}, so sharing the work \
          evenly between {between} could shorten the run by up to {:.0}%.",
         busiest.1,
         percent(busiest.0),

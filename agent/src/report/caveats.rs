@@ -1,8 +1,9 @@
 //! What a reader must know before trusting the figures: which part of the job they cover, and how well.
 
 use super::words::{count, percent, plain, time};
+use crate::cpus::{CpuSet, ranges};
 use crate::record::{
-    Edge, Outcome, Role, ranges,
+    Edge, Outcome, Role,
     summary::{JobSummary, RankSummary},
 };
 use ballast_common::{event::Drops, units::Nanos};
@@ -42,6 +43,9 @@ pub(super) fn caveats(job: &JobSummary) -> Vec<String> {
         };
         lines.extend(which(job, applies).map(|ranks| sentence.replace("{}", &ranks)));
     }
+    lines.extend(missing_nodes(job));
+    lines.extend(gap(job));
+    lines.extend(unused_cpus(job));
     lines.extend(unknown(job));
     lines.extend(workers(job));
     lines.extend(probes(job));
@@ -87,9 +91,64 @@ fn which(job: &JobSummary, applies: impl Fn(&RankSummary) -> bool) -> Option<Str
     let ranks = job.ranks().filter(|rank| applies(rank)).map(|it| it.rank.0).collect_vec();
     match (ranks.len(), job.worlds.len()) {
         (0, _) => None,
+        (nodes, _) if job.ranks().any(|rank| rank.record.group.is_some()) => {
+            Some(count(nodes, "node"))
+        }
         (_, 1) => Some(listed(&ranges(ranks.into_iter().map(|rank| rank..=rank)))),
         (ranks, _) => Some(count(ranks, "rank")),
     }
+}
+
+/// Where only nodes' sums are known, ranks can be counted but not named.
+fn missing_nodes(job: &JobSummary) -> Option<String> {
+    let summed = job
+        .worlds
+        .iter()
+        .filter(|world| world.ranks.iter().any(|rank| rank.record.group.is_some()));
+    let missing = summed.map(|world| {
+        (world.record.size.unwrap_or(0) as usize)
+            .saturating_sub(world.ranks.iter().map(RankSummary::count).sum())
+    });
+    let missing: usize = missing.sum();
+    (missing > 0).then(|| {
+        format!(
+            "Not covered: {}, on nodes that Prometheus has no figures from.",
+            count(missing, "rank")
+        )
+    })
+}
+
+fn gap(job: &JobSummary) -> Option<String> {
+    let longest = job.ranks().map(|rank| rank.record.window.gap_ns).max()?;
+    let ranks = which(job, |rank| rank.record.window.gap_ns != Nanos::ZERO)?;
+    Some(format!(
+        "There is a gap of {} in {ranks}, while the agent was not running.",
+        time(longest)
+    ))
+}
+
+fn unused_cpus(job: &JobSummary) -> Option<String> {
+    let allocated: u64 = job.record.allocated_cpus.values().copied().map(u64::from).sum();
+    let nodes = job.ranks().filter(|it| job.record.allocated_cpus.contains_key(&it.record.host));
+    let (mut on_cpu, mut touched) = (Nanos::ZERO, 0);
+    for ranks in nodes.into_group_map_by(|rank| &rank.record.host).into_values() {
+        on_cpu += ranks.iter().flat_map(|it| &it.record.threads).map(|it| it.on_cpu.total()).sum();
+        touched +=
+            ranks.iter().flat_map(|it| it.cpus().iter().collect_vec()).collect::<CpuSet>().len()
+                as u64;
+    }
+    let busy = on_cpu.share_of(job.record.elapsed_ns.min(job.figures.elapsed_ns));
+    let never = allocated.saturating_sub(touched);
+    let never = if touched > 0 && never > 0 {
+        format!(", and never ran on {never}")
+    } else {
+        String::new()
+    };
+    (busy < 0.8 * allocated as f64).then(|| {
+        format!(
+            "Of the {allocated} CPUs that were allocated, the ranks kept {busy:.1} busy{never}."
+        )
+    })
 }
 
 fn unknown(job: &JobSummary) -> Option<String> {

@@ -74,12 +74,16 @@ impl Row {
 
 fn rank_rows(world: &Row, rank: &RankSummary) -> Vec<Row> {
     let record = rank.record;
-    let place =
-        world.clone().with("rank", rank.rank).text("host", &record.host).with("pid", record.pid);
+    let place = world.clone().text("host", &record.host);
+    let place = if record.group.is_some() {
+        place
+    } else {
+        place.with("rank", rank.rank).with("pid", record.pid)
+    };
     let callers = || record.threads.iter().filter(|thread| thread.role == Role::Caller);
     let own = (place
         .clone()
-        .with("level", "rank")
+        .with("level", record.group.map_or("rank", |_| "node"))
         .text("name", &record.program)
         .with("cpus", rank.cpus()))
     .seconds("elapsed_s", rank.elapsed_ns)

@@ -5,7 +5,13 @@ mod caveats;
 mod csv;
 mod talp;
 mod text;
-mod words;
+pub mod words;
+
+pub mod jobs;
+pub mod metrics;
+pub mod prometheus;
+pub mod series;
+pub mod top;
 
 use crate::record::{self, Record, summary::JobSummary};
 use anyhow::Result;

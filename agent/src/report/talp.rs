@@ -56,7 +56,7 @@ fn measurements(ranks: &[&RankSummary], elapsed: Nanos) -> Value {
     let mut keys = json!({
         "numCpus": cpus,
         "avgCpus": cpus as f64,
-        "numMeasurements": ranks.len(),
+        "numMeasurements": ranks.iter().map(|rank| rank.count()).sum::<usize>(),
         "numMpiCalls": calls.map(|calls| calls.into_iter().fold(0, u64::saturating_add)),
         "elapsedTime": elapsed,
         "usefulTime": ranks.iter().map(|rank| rank.times.split.useful_ns).sum::<Nanos>(),
@@ -70,7 +70,7 @@ fn measurements(ranks: &[&RankSummary], elapsed: Nanos) -> Value {
 
 fn region(ranks: &[&RankSummary], figures: &Figures) -> Value {
     let mut keys = measurements(ranks, figures.elapsed_ns);
-    keys["numMpiRanks"] = ranks.len().into();
+    keys["numMpiRanks"] = keys["numMeasurements"].clone();
     keys["numNodes"] = ranks.iter().map(|rank| &rank.record.host).unique().count().into();
     let [node, rank] = figures.busiest.map(|it| figures.elapsed_ns.scaled(1.0 - it.value).0);
     keys["minMpiNormdProc"] = rank.into();
@@ -111,7 +111,14 @@ pub(super) fn write(job: &JobSummary, mut out: impl Write) -> Result<()> {
         [("Global".to_owned(), job.ranks().collect(), &job.figures)].into_iter().chain(worlds)
     {
         application.insert(name.clone(), region(&ranks, figures));
-        processes.insert(name, ranks.iter().map(|rank| process(rank, &nodes)).collect());
+        processes.insert(
+            name,
+            ranks
+                .iter()
+                .filter(|it| it.record.group.is_none())
+                .map(|rank| process(rank, &nodes))
+                .collect(),
+        );
     }
     let global = &application["Global"];
     let end = jiff::Timestamp::from_nanosecond(

@@ -34,7 +34,9 @@ pub(super) fn render(job: &JobSummary) -> String {
         .iter()
         .map(|word| shlex::try_quote(word).unwrap_or(word.into()))
         .join(" ");
-    let mut heading = vec![format!("{BOLD}Ballast: {}{BOLD:#}", plain(&quoted, WIDTH - 9))];
+    let name = job.record.job.as_ref().map(|id| format!(", job {id}")).unwrap_or_default();
+    let title = format!("Ballast{name}{}{quoted}", if quoted.is_empty() { "" } else { ": " });
+    let mut heading = vec![format!("{BOLD}{}{BOLD:#}", plain(&title, WIDTH))];
     let notes = paragraphs("Note: ", caveats(job));
     let blocks = if job.worlds.is_empty() {
         heading.extend(without_mpi(job.record));
@@ -95,7 +97,7 @@ fn scope(job: &JobSummary) -> String {
     };
     let method =
         if job.ranks().all(|rank| rank.record.probes.is_some()) { "probed" } else { "sampled" };
-    let (ranks, nodes) = (count(job.ranks().count(), "rank"), count(job.hosts().len(), "node"));
+    let (ranks, nodes) = (count(job.rank_count(), "rank"), count(job.hosts().len(), "node"));
     format!("{ranks}{worlds} on {nodes}, {} {span}, {method}", time(job.figures.elapsed_ns))
 }
 
@@ -154,7 +156,7 @@ fn worlds(job: &JobSummary) -> Vec<String> {
             format!(
                 "{number:>5} {:<16}{:>6}{elapsed:>10}  {shares}",
                 plain(&programs, 16),
-                world.ranks.len()
+                world.ranks.iter().map(RankSummary::count).sum::<usize>()
             )
         });
     let more = job.worlds.len().saturating_sub(MAX_WORLD_ROWS);
@@ -167,7 +169,7 @@ fn worlds(job: &JobSummary) -> Vec<String> {
     clippy::cast_sign_loss,
     reason = "a share of a small width"
 )]
-fn bar(split: Split) -> String {
+pub(super) fn bar(split: Split) -> String {
     let cells = |time: Nanos| (time.share_of(split.total()) * BAR_WIDTH as f64).round() as usize;
     let (useful, classified) = (cells(split.useful_ns), cells(split.useful_ns + split.mpi_ns));
     let [useful, mpi, unknown] =
@@ -180,6 +182,9 @@ fn ranks(job: &JobSummary) -> Vec<String> {
     let numbered =
         job.worlds.iter().zip(1..).flat_map(|(world, n)| world.ranks.iter().map(move |it| (n, it)));
     let mut ranks: Vec<(usize, &RankSummary)> = numbered.collect();
+    let by_node = job.ranks().any(|rank| rank.record.group.is_some());
+    let (noun, column, width, last) =
+        if by_node { ("nodes", "Node", 16, "") } else { ("ranks", "Rank", 7, "  CPUs") };
     let (all, mut title) = (ranks.len(), None);
     let rows = if job.worlds.len() == 1 { MAX_RANK_ROWS } else { MAX_RANK_ROWS / 2 };
     if all > rows {
@@ -189,11 +194,11 @@ fn ranks(job: &JobSummary) -> Vec<String> {
         let shown = rows - 1;
         ranks = (0..shown).map(|row| ranks[row * (all - 1) / (shown - 1)]).collect();
         title =
-            Some(format!("{shown} of {all} ranks, evenly spaced from the busiest to the idlest:"));
+            Some(format!("{shown} of {all} {noun}, evenly spaced from the busiest to the idlest:"));
     }
     let header = format!(
-        "{:>7}  {:<BAR_WIDTH$} {:>9}{:>8}{:>10}{:>8}  CPUs",
-        "Rank", "█ useful  ░ MPI", "Useful", "MPI", "Preempted", "Asleep"
+        "{:>width$}  {:<BAR_WIDTH$} {:>9}{:>8}{:>10}{:>8}{last}",
+        column, "█ useful  ░ MPI", "Useful", "MPI", "Preempted", "Asleep"
     );
     let row = |(world, rank): (usize, &RankSummary)| {
         let name = if job.worlds.len() > 1 {
@@ -202,10 +207,11 @@ fn ranks(job: &JobSummary) -> Vec<String> {
             rank.rank.to_string()
         };
         let (times, cpus) = (rank.times, plain(&rank.cpus().to_string(), 9));
+        let name = if by_node { plain(&rank.record.host, width) } else { name };
         let [mpi, preempted, asleep] = [times.split.mpi_ns, times.preempted_ns, times.asleep_ns]
             .map(|it| percent(it.share_of(times.split.total())));
         format!(
-            "{name:>7}  {} {:>9}{mpi:>8}{preempted:>10}{asleep:>8}  {cpus}",
+            "{name:>width$}  {} {:>9}{mpi:>8}{preempted:>10}{asleep:>8}  {cpus}",
             bar(times.split),
             time(times.split.useful_ns)
         )

@@ -1,9 +1,10 @@
 //! Numbers and users' text, as people read them.
 
+use crate::record::Rank;
 use ballast_common::units::Nanos;
 
 /// A time, to three or four digits.
-pub(super) fn time(time: Nanos) -> String {
+pub fn time(time: Nanos) -> String {
     match time.seconds() {
         0.0 => "0".into(),
         seconds @ ..0.001 => format!("{:.0} µs", seconds * 1e6),
@@ -15,17 +16,22 @@ pub(super) fn time(time: Nanos) -> String {
 }
 
 /// A share, as a percentage.
-pub(super) fn percent(share: f64) -> String {
+pub fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
 }
 
 /// "1 rank", "2 ranks".
-pub(super) fn count(count: usize, noun: &str) -> String {
+pub fn count(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// "rank 3", or the node where that is all that is known.
+pub fn who(rank: &Rank) -> String {
+    rank.group.map_or_else(|| format!("rank {}", rank.rank), |_| plain(&rank.host, 40))
+}
+
 /// A user's text, with nothing in it that a terminal would act on, and at most `most` characters.
-pub(super) fn plain(text: &str, most: usize) -> String {
+pub fn plain(text: &str, most: usize) -> String {
     let escape = |c: char| if c.is_control() { c.escape_default().collect() } else { vec![c] };
     let mut characters: Vec<_> = text.chars().flat_map(escape).take(most + 1).collect();
     if characters.len() > most {

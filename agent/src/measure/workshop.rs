@@ -1,0 +1,77 @@
+//! What all followers share: the files that have been read, the kernel's tables, and the policy.
+
+use super::layout::Tables;
+use crate::{
+    discover::{identity::Identity, library::Library, memo::Memo},
+    kernel::{
+        maps::Maps,
+        probe_cost::{self, ProbeCost},
+        uprobes::{Attachment, Prober},
+    },
+    lock,
+};
+use anyhow::Result;
+use std::sync::{Arc, Mutex};
+
+/// How one process is to be measured.
+#[derive(Clone, Debug)]
+pub struct Treatment {
+    /// Whether every call is probed.
+    pub exact: bool,
+    /// Why not, if that was asked for.
+    pub refusal: Option<String>,
+    /// The share of its time that samples may take.
+    pub budget: f64,
+}
+
+/// Decides each process's treatment. It may block.
+pub type Policy = Box<dyn Fn(&Identity) -> Treatment + Send + Sync>;
+
+/// What all followers share.
+pub struct Workshop {
+    /// The files that have been read.
+    pub library: Arc<Library>,
+    pub(super) tables: Arc<Tables>,
+    pub(super) maps: Arc<Maps>,
+    pub(super) prober: Arc<Prober>,
+    policy: Policy,
+    probe_cost: Memo<(), ProbeCost>,
+    /// Probes that are no longer wanted.
+    pub retired: Mutex<Vec<Attachment>>,
+}
+
+impl Workshop {
+    /// A workshop that has read nothing yet.
+    pub fn new(maps: Arc<Maps>, prober: Arc<Prober>, policy: Policy) -> Self {
+        let (library, probe_cost, retired) = Default::default();
+        Self {
+            library,
+            tables: Arc::new(Tables::new(Arc::clone(&maps))),
+            maps,
+            prober,
+            policy,
+            probe_cost,
+            retired,
+        }
+    }
+
+    pub(super) fn treatment(&self, identity: &Identity) -> Treatment {
+        (self.policy)(identity)
+    }
+
+    /// What call probes cost here. The first caller measures it.
+    pub fn probe_cost(&self) -> Result<ProbeCost> {
+        let measure = || {
+            let (cost, attachments) = probe_cost::measure(&self.prober)?;
+            lock(&self.retired).extend(attachments);
+            Ok(cost)
+        };
+        self.probe_cost.get_or_make((), measure).map(|cost| *cost)
+    }
+
+    /// Drops the files and tables that no process uses.
+    pub fn forget_unused(&self) {
+        self.tables.forget_unused();
+        self.library.images.forget_unused();
+    }
+}

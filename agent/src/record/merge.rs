@@ -1,0 +1,160 @@
+//! Makes one record of several: the parts of a job from different nodes, steps and runs of an agent.
+
+use super::{Rank, Record, World};
+use ballast_common::units::Nanos;
+use itertools::Itertools;
+use std::collections::HashMap;
+
+/// Nodes' clocks may differ by this much.
+const CLOCK_SKEW: Nanos = Nanos::millis(60_000);
+
+/// One record that holds all of `parts`. What several of them measured at once counts once.
+pub fn merge(parts: Vec<Record>) -> Record {
+    let mut parts = parts.into_iter().sorted_by_key(|part| part.start_unix_ns);
+    let Some(mut whole) = parts.next() else { return Record::default() };
+    let mut worlds = std::mem::take(&mut whole.worlds);
+    for part in parts {
+        let end =
+            (whole.start_unix_ns + whole.elapsed_ns).max(part.start_unix_ns + part.elapsed_ns);
+        whole.elapsed_ns = end - whole.start_unix_ns;
+        whole.job = whole.job.filter(|job| Some(job) == part.job.as_ref());
+        whole.user = whole.user.filter(|user| Some(user) == part.user.as_ref());
+        // A failure anywhere is the job's.
+        whole.outcome =
+            [whole.outcome, part.outcome].into_iter().flatten().max_by_key(|it| it.failed());
+        whole.cpu = whole.cpu.zip(part.cpu).map(|(a, b)| a + b);
+        whole.drops = whole.drops + part.drops;
+        whole.allocated_cpus.extend(part.allocated_cpus);
+        whole.problems.extend(part.problems);
+        worlds.extend(part.worlds);
+    }
+    whole.problems = whole.problems.into_iter().unique().collect();
+
+    let mut namesakes = HashMap::<_, Vec<usize>>::new();
+    for world in worlds {
+        let known = namesakes.entry(world.id.clone()).or_default();
+        if let Some(&index) = known.iter().find(|&&index| are_one(&whole.worlds[index], &world)) {
+            add_ranks(&mut whole.worlds[index], world.ranks);
+        } else {
+            known.push(whole.worlds.len());
+            whole.worlds.push(world);
+        }
+    }
+    whole
+}
+
+fn same_process(a: &Rank, b: &Rank) -> bool {
+    (a.rank, &a.host, a.pid) == (b.rank, &b.host, b.pid)
+}
+
+/// Launchers reuse names, so a name alone does not make two parts one world.
+fn are_one(a: &World, b: &World) -> bool {
+    let by_number: HashMap<_, _> = b.ranks.iter().map(|rank| (rank.rank, rank)).collect();
+    let shared =
+        a.ranks.iter().filter_map(|rank| Some(same_process(rank, by_number.get(&rank.rank)?)));
+    let span = |world: &World| super::span(world.ranks.iter());
+    let ((a_start, a_end), (b_start, b_end)) = (span(a), span(b));
+    shared.min().unwrap_or(a_start <= b_end + CLOCK_SKEW && b_start <= a_end + CLOCK_SKEW)
+}
+
+fn add_ranks(world: &mut World, ranks: Vec<Rank>) {
+    let all = world
+        .ranks
+        .drain(..)
+        .chain(ranks)
+        .sorted_by_key(|rank| (rank.rank, rank.window.start_unix_ns));
+    for rank in all {
+        let earlier = world.ranks.pop_if(|last| same_process(last, &rank));
+        world.ranks.push(match earlier {
+            Some(earlier) => join(earlier, rank),
+            None => rank,
+        });
+    }
+}
+
+/// One process, as measured twice. `earlier` began first.
+fn join(mut earlier: Rank, later: Rank) -> Rank {
+    if later.window.start_unix_ns < earlier.window.end_unix_ns()
+        || earlier.window.start_unix_ns == later.window.start_unix_ns
+    {
+        return std::cmp::max_by_key(earlier, later, |rank| rank.window.elapsed_ns);
+    }
+    // After Finalize, a new agent sees only a process that holds an MPI.
+    if earlier.window.is_finalized() {
+        return earlier;
+    }
+    let window = &mut earlier.window;
+    window.gap_ns += later.window.start_unix_ns - window.end_unix_ns() + later.window.gap_ns;
+    window.elapsed_ns += later.window.elapsed_ns;
+    window.error_ns += later.window.error_ns;
+    window.end = later.window.end;
+    earlier.probes = earlier
+        .probes
+        .zip(later.probes)
+        .map(|(a, b)| super::Probes { cost_ns: a.cost_ns + b.cost_ns });
+    earlier.problems = earlier.problems.into_iter().chain(later.problems).unique().collect();
+    for thread in later.threads {
+        match earlier.threads.iter_mut().find(|it| it.tid.is_some() && it.tid == thread.tid) {
+            Some(known) => {
+                let (tid, role, last_cpu) =
+                    (thread.tid, known.role.min(thread.role), thread.last_cpu);
+                known.absorb(thread);
+                (known.tid, known.count, known.role, known.last_cpu) = (tid, 1, role, last_cpu);
+            }
+            None => earlier.threads.push(thread),
+        }
+    }
+    earlier
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::{Edge, examples::job};
+
+    fn part(mut record: Record, ranks: &[u32]) -> Record {
+        record.worlds[0].ranks.retain(|rank| ranks.contains(&rank.rank.0));
+        record
+    }
+
+    fn later(mut record: Record, seconds: u64) -> Record {
+        record.start_unix_ns += Nanos::millis(1000 * seconds);
+        for rank in &mut record.worlds[0].ranks {
+            rank.window.start_unix_ns = record.start_unix_ns;
+        }
+        record
+    }
+
+    #[test]
+    fn the_nodes_parts_make_the_whole_in_any_order_and_however_often_given() {
+        let whole = job(&[&[90, 50], &[40, 20]]);
+        let [first, second] = [[0, 1], [2, 3]].map(|ranks| part(whole.clone(), &ranks));
+        assert_eq!(merge(vec![second.clone(), first, second]), whole);
+    }
+
+    #[test]
+    fn a_reused_name_is_another_world() {
+        let first = job(&[&[90, 50]]);
+        let mut again = first.clone();
+        again.worlds[0].ranks[0].pid.0 += 100;
+        assert_eq!(merge(vec![first.clone(), again]).worlds.len(), 2);
+        assert_eq!(
+            merge(vec![part(first.clone(), &[0]), later(part(first, &[1]), 1000)]).worlds.len(),
+            2
+        );
+    }
+
+    #[test]
+    fn a_rank_measured_before_and_after_a_restart_shows_the_gap() {
+        let mut before = job(&[&[90]]);
+        before.worlds[0].ranks[0].window.end = Edge::Open;
+        let merged = merge(vec![later(job(&[&[50]]), 107), before]);
+        let [rank] = &merged.worlds[0].ranks[..] else { panic!("{merged:?}") };
+        assert_eq!(
+            (rank.window.elapsed_ns, rank.window.gap_ns),
+            (Nanos::millis(200_000), Nanos::millis(7000))
+        );
+        assert_eq!((rank.window.end, rank.threads.len()), (Edge::Exact, 1));
+        assert_eq!(rank.threads[0].on_cpu.useful_ns, Nanos::millis(140_000));
+    }
+}

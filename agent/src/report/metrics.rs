@@ -1,0 +1,356 @@
+//! The page that Prometheus scrapes, built afresh each time from the records in memory.
+//!
+//! A job has at most 50 series on a node: ten of its own, and ten for each of four worlds. Its
+//! fourth and later worlds are added up as one, each weighted by its time.
+
+use super::series::{self as s, Series};
+use crate::record::{
+    Edge, Record, combined_error,
+    summary::{JobSummary, WorldSummary},
+};
+use anyhow::Result;
+use ballast_common::{event::Drops, units::Nanos};
+use itertools::Itertools;
+use procfs::WithCurrentSystemInfo;
+use prometheus::{
+    TextEncoder,
+    proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
+};
+use std::collections::{BTreeMap, HashMap};
+
+const NAMED_WORLDS: usize = 3;
+const WORLD_COUNTERS: [Series; 5] = [s::USEFUL, s::MPI, s::UNKNOWN, s::PREEMPTED, s::ASLEEP];
+
+/// The agent's own state.
+#[derive(Default)]
+pub struct Health {
+    /// Processes that are being measured.
+    pub processes: usize,
+    /// Their threads.
+    pub threads: usize,
+    /// Their entries in the kernel's maps.
+    pub map_entries: usize,
+    /// What the kernel programs dropped.
+    pub drops: Drops,
+    /// Processes that were not measured, or not kept.
+    pub processes_dropped: u64,
+    /// Records that were not written.
+    pub records_dropped: u64,
+}
+
+/// The counters and gauges of one world, or the sum of several.
+#[derive(Clone, Default)]
+struct Totals {
+    /// By series, and by the value of its own label if it has one.
+    counters: BTreeMap<(Series, String), Nanos>,
+    error: Nanos,
+    /// The busiest rank's useful share, times the classified time.
+    busiest: Nanos,
+    classified: Nanos,
+    ranks: usize,
+}
+
+impl Totals {
+    fn of(world: &WorldSummary, with_ranks: bool) -> Self {
+        let times = world.figures.times;
+        let mut counters = BTreeMap::<_, Nanos>::new();
+        let mut count = |series, label: &str, time| {
+            *counters.entry((series, label.to_owned())).or_default() += time;
+        };
+        let values = [
+            times.split.useful_ns,
+            times.split.mpi_ns,
+            times.split.unknown_ns,
+            times.preempted_ns,
+            times.asleep_ns,
+        ];
+        WORLD_COUNTERS.into_iter().zip(values).for_each(|(series, time)| count(series, "", time));
+        count(
+            s::CPU,
+            "",
+            world.record.ranks.iter().flat_map(|it| &it.threads).map(|it| it.on_cpu.total()).sum(),
+        );
+        for (function, time) in &world.figures.functions {
+            count(s::BY_KIND, s::kind_of(function), time.time_ns);
+        }
+        for rank in world.ranks.iter().filter(|_| with_ranks) {
+            count(s::RANK_USEFUL, &rank.rank.to_string(), rank.times.split.useful_ns);
+            count(s::RANK_MPI, &rank.rank.to_string(), rank.times.split.mpi_ns);
+        }
+        let classified = times.split.useful_ns + times.split.mpi_ns;
+        let busiest = classified.scaled(world.figures.busiest[1].value);
+        Self { counters, error: times.error_ns, busiest, classified, ranks: world.ranks.len() }
+    }
+
+    fn add(&mut self, other: &Self) {
+        for (key, time) in other
+            .counters
+            .iter()
+            .filter(|((series, _), _)| ![s::RANK_USEFUL, s::RANK_MPI].contains(series))
+        {
+            *self.counters.entry(key.clone()).or_default() += *time;
+        }
+        self.error = combined_error([self.error, other.error]);
+        self.busiest += other.busiest;
+        self.classified += other.classified;
+        self.ranks += other.ranks;
+    }
+}
+
+/// What is remembered of a job, so that its counters never fall.
+#[derive(Default)]
+struct Job {
+    /// Each world that was on the last page, and whether it has series of its own.
+    worlds: HashMap<String, (bool, Totals)>,
+    /// The sums of the worlds that have left: of all, and of those without their own series.
+    left: [Totals; 2],
+    start: Option<Nanos>,
+}
+
+#[derive(Default)]
+struct Page(BTreeMap<Series, Vec<Metric>>);
+
+impl Page {
+    fn put(&mut self, series: Series, labels: &[(&str, &str)], value: f64) {
+        let labels = labels.iter().map(|(name, value)| {
+            let mut label = LabelPair::default();
+            label.set_name((*name).into());
+            label.set_value((*value).into());
+            label
+        });
+        let mut metric = Metric::from_label(labels.collect());
+        let (mut counter, mut gauge) = (Counter::default(), Gauge::default());
+        counter.set_value(value);
+        gauge.set_value(value);
+        metric.set_counter(counter);
+        metric.set_gauge(gauge);
+        self.0.entry(series).or_default().push(metric);
+    }
+
+    fn counters(&mut self, totals: &Totals, wanted: &[Series], labels: &[(&str, &str)]) {
+        for ((series, own), time) in
+            totals.counters.iter().filter(|((series, _), _)| wanted.contains(series))
+        {
+            let own = (!own.is_empty())
+                .then_some((if *series == s::BY_KIND { "kind" } else { "rank" }, own.as_str()));
+            self.put(*series, &labels.iter().copied().chain(own).collect_vec(), time.seconds());
+        }
+    }
+
+    fn world(&mut self, labels: &[(&str, &str)], totals: &Totals) {
+        self.counters(
+            totals,
+            &[&WORLD_COUNTERS[..], &[s::RANK_USEFUL, s::RANK_MPI]].concat(),
+            labels,
+        );
+        self.put(s::ERROR, labels, totals.error.seconds());
+        self.put(s::BUSIEST, labels, totals.busiest.share_of(totals.classified));
+        self.put(s::RANKS, labels, totals.ranks as f64);
+    }
+
+    fn agent(&mut self, health: &Health) -> Result<()> {
+        let own = procfs::process::Process::myself()?;
+        self.put(s::AGENT, &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
+        let cpu = nix::time::clock_gettime(nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID)?;
+        self.put(s::AGENT_CPU, &[], std::time::Duration::from(cpu).as_secs_f64());
+        self.put(s::AGENT_MEMORY, &[], own.stat()?.rss_bytes().get() as f64);
+        let sizes = [own.fd_count()?, health.processes, health.threads, health.map_entries];
+        for (series, size) in [s::AGENT_FDS, s::AGENT_PROCESSES, s::AGENT_THREADS, s::AGENT_ENTRIES]
+            .into_iter()
+            .zip(sizes)
+        {
+            self.put(series, &[], size as f64);
+        }
+        let Drops { events, threads, functions } = health.drops;
+        let dropped =
+            [events, threads, functions, health.processes_dropped, health.records_dropped];
+        for (what, count) in
+            ["events", "thread_events", "function_bookings", "processes", "records"]
+                .into_iter()
+                .zip(dropped)
+        {
+            self.put(s::AGENT_DROPPED, &[("what", what)], count as f64);
+        }
+        Ok(())
+    }
+
+    fn text(self) -> Result<String> {
+        let families = self.0.into_iter().map(|(series, metrics)| {
+            let mut family = MetricFamily::default();
+            family.set_name(series.name.into());
+            family.set_help(series.help.into());
+            family.set_field_type(if series.name.ends_with("_total") {
+                MetricType::COUNTER
+            } else {
+                MetricType::GAUGE
+            });
+            family.set_metric(metrics);
+            family
+        });
+        Ok(TextEncoder::new().encode_to_string(&families.collect_vec())?)
+    }
+}
+
+impl Job {
+    fn update(&mut self, worlds: &[&WorldSummary], with_ranks: bool) {
+        let mut before = std::mem::take(&mut self.worlds);
+        let mut named = worlds
+            .iter()
+            .filter(|it| before.get(&it.record.id).is_some_and(|(named, _)| *named))
+            .count();
+        for world in worlds {
+            let mut totals = Totals::of(world, with_ranks);
+            let (is_named, earlier) = before.remove(&world.record.id).unwrap_or_else(|| {
+                named += 1;
+                (named <= NAMED_WORLDS, Totals::default())
+            });
+            // New samples can move an estimate back a little.
+            for (key, time) in &mut totals.counters {
+                *time = earlier.counters.get(key).map_or(*time, |earlier| *earlier.max(time));
+            }
+            self.worlds.insert(world.record.id.clone(), (is_named, totals));
+        }
+        for (is_named, totals) in before.values() {
+            self.left
+                .iter_mut()
+                .take(if *is_named { 1 } else { 2 })
+                .for_each(|sum| sum.add(totals));
+        }
+    }
+
+    fn write(&mut self, page: &mut Page, labels: [(&str, &str); 2], parts: &[JobSummary]) {
+        let [mut all, mut rest] = self.left.clone();
+        for world in parts.iter().flat_map(|part| &part.worlds).unique_by(|it| &it.record.id) {
+            let (is_named, totals) = &self.worlds[&world.record.id];
+            all.add(totals);
+            if !is_named {
+                rest.add(totals);
+                continue;
+            }
+            let labels = [labels[0], labels[1], ("world", &world.record.id)];
+            page.world(&labels, totals);
+            if let Some(size) = world.record.size {
+                page.put(s::SIZE, &labels, size.into());
+            }
+            let ends = world
+                .record
+                .ranks
+                .iter()
+                .map(|it| it.window.is_finalized().then(|| it.window.end_unix_ns()));
+            if let Some(last) =
+                ends.collect::<Option<Vec<_>>>().and_then(|ends| ends.into_iter().max())
+            {
+                page.put(s::FINALIZED, &labels, last.seconds());
+            }
+        }
+        let ranks = || parts.iter().flat_map(|part| part.record.ranks());
+        if rest.ranks > 0 {
+            // Each node adds up other worlds, so no two nodes' sums may pass for parts of one.
+            let name = format!("{}-{}", s::REST, ranks().next().map_or("", |rank| &rank.host));
+            page.world(&[labels[0], labels[1], ("world", &name)], &rest);
+        }
+        self.start =
+            self.start.into_iter().chain(parts.iter().map(|part| part.record.start_unix_ns)).min();
+        page.counters(&all, &[s::CPU, s::BY_KIND], &labels);
+        page.put(s::START, &labels, self.start.unwrap_or_default().seconds());
+        page.put(s::RUNNING, &labels, parts.iter().any(|part| part.record.is_running()).into());
+        page.put(
+            s::PARTIAL,
+            &labels,
+            ranks()
+                .any(|it| it.window.start == Edge::Missed || it.window.gap_ns != Nanos::ZERO)
+                .into(),
+        );
+        if let Some(cpus) = parts.iter().flat_map(|part| part.record.allocated_cpus.values()).max()
+        {
+            page.put(s::ALLOCATED, &labels, (*cpus).into());
+        }
+    }
+}
+
+/// Makes pages, and remembers enough between them to keep counters from falling.
+#[derive(Default)]
+pub struct Exporter(HashMap<(String, String), Job>);
+
+impl Exporter {
+    /// The page for `records`, each of which is one launch on this node.
+    pub fn page(
+        &mut self,
+        records: &[Record],
+        with_ranks: bool,
+        health: &Health,
+    ) -> Result<String> {
+        let (mut page, mut before) = (Page::default(), std::mem::take(&mut self.0));
+        let parts = records.iter().sorted_by_key(|record| record.start_unix_ns).map(JobSummary::of);
+        let key = |it: &JobSummary| {
+            (it.record.job.clone().unwrap_or_default(), it.record.user.clone().unwrap_or_default())
+        };
+        for (key, parts) in parts.into_group_map_by(key) {
+            let mut job = before.remove(&key).unwrap_or_default();
+            job.update(&parts.iter().flat_map(|part| &part.worlds).collect_vec(), with_ranks);
+            job.write(&mut page, [("job_id", &key.0), ("user", &key.1)], &parts);
+            self.0.insert(key, job);
+        }
+        page.agent(health)?;
+        page.text()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::{FunctionTime, examples::job};
+
+    fn step(number: u64, useful: &[u64]) -> Record {
+        let mut record = job(&[useful]);
+        (record.job, record.user, record.start_unix_ns) =
+            (Some("7".into()), Some("a\"b\n".into()), Nanos(number));
+        record.allocated_cpus.insert("node0".into(), 8);
+        record.worlds[0].id = format!("w{number}");
+        let functions = ["MPI_Bcast", "MPI_Put", "MPI_File_open", "MPI_Comm_dup"]
+            .map(|it| (it.into(), FunctionTime::default()));
+        record.worlds[0].ranks[0].threads[0].functions.extend(functions);
+        record
+    }
+
+    fn page(exporter: &mut Exporter, records: &[Record]) -> String {
+        exporter.page(records, false, &Health::default()).unwrap()
+    }
+
+    fn value(page: &str, start: &str, label: &str) -> f64 {
+        let line = page.lines().find(|line| line.starts_with(start) && line.contains(label));
+        line.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
+    }
+
+    #[test]
+    fn a_job_of_many_steps_and_ranks_stays_within_fifty_series() {
+        let steps: Vec<_> = (0..40).map(|number| step(number, &[50; 64])).collect();
+        let page = page(&mut Exporter::default(), &steps);
+        assert!(
+            (45..=50).contains(
+                &page.lines().filter(|line| line.contains(r#"job_id="7",user="a\"b\n""#)).count()
+            ),
+            "{page}"
+        );
+        assert!((value(&page, s::USEFUL.name, "rest-node0") - 37.0 * 64.0 * 50.0).abs() < 1e-6);
+    }
+
+    #[test]
+    fn counters_never_fall_as_estimates_move_and_steps_leave() {
+        let mut exporter = Exporter::default();
+        page(&mut exporter, &(0..5).map(|number| step(number, &[50])).collect_vec());
+        let later = page(&mut exporter, &[step(2, &[40]), step(4, &[50]), step(5, &[10])]);
+        for (series, label, expected) in [
+            (s::USEFUL, "w2", 50.0),
+            (s::USEFUL, "rest", 100.0),
+            (s::USEFUL, "w5", 10.0),
+            (s::CPU, "", 600.0),
+        ] {
+            assert!(
+                (value(&later, series.name, label) - expected).abs() < 1e-6,
+                "{label} in\n{later}"
+            );
+        }
+        assert!(!later.contains("w0") && !page(&mut exporter, &[]).contains("job_id"));
+    }
+}

@@ -1,0 +1,172 @@
+//! Gets a job's record back from Prometheus: the last value of each of its series, on every node.
+//! Ranks come added up by node.
+
+use super::series::{self as s, Series};
+use crate::record::{Edge, FunctionTime, Group, Rank, Record, Thread, Window, World};
+use anyhow::{Context, Result, bail, ensure};
+use ballast_common::{
+    activity::Split,
+    units::{Nanos, RankId},
+};
+use itertools::Itertools;
+use serde::Deserialize;
+use std::{collections::BTreeMap, time::Duration};
+use ureq::tls::{RootCerts, TlsConfig};
+
+const LOOKBACK: &str = "90d";
+const MAX_BYTES: u64 = 256 << 20;
+
+#[derive(Deserialize)]
+struct Answer {
+    data: Option<Data>,
+    error: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Data {
+    result: Vec<Sample>,
+}
+
+#[derive(Deserialize)]
+struct Sample {
+    metric: BTreeMap<String, String>,
+    value: (f64, String),
+}
+
+impl Sample {
+    fn label(&self, name: &str) -> &str {
+        self.metric.get(name).map_or("", String::as_str)
+    }
+
+    fn number(&self) -> f64 {
+        self.value.1.parse().unwrap_or(0.0)
+    }
+}
+
+/// The record of `job`, which may have `USER:` in front, from the Prometheus at `url`.
+pub fn fetch(url: &str, job: &str) -> Result<Record> {
+    let (user, id) = job.split_once(':').map_or((None, job), |(user, id)| (Some(user), id));
+    // JSON's strings are PromQL's too.
+    let matchers = [("job_id", Some(id)), ("user", user)].into_iter();
+    let matchers = matchers
+        .filter_map(|(label, value)| Some(format!("{label}={}", serde_json::json!(value?))))
+        .join(",");
+    let query =
+        format!(r#"last_over_time({{__name__=~"ballast_(world|job)_.+",{matchers}}}[{LOOKBACK}])"#);
+    let ask = || {
+        let roots = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
+        let config = ureq::Agent::config_builder()
+            .tls_config(roots)
+            .timeout_global(Some(Duration::from_mins(1)))
+            .http_status_as_error(false);
+        let request =
+            config.build().new_agent().get(format!("{}/api/v1/query", url.trim_end_matches('/')));
+        let mut response = request.query("query", &query).call()?;
+        let body = response.body_mut().with_config().limit(MAX_BYTES).read_to_vec()?;
+        match serde_json::from_slice(&body) {
+            Ok(Answer { data: Some(data), .. }) => Ok(data.result),
+            Ok(Answer { error: Some(error), .. }) => bail!("{error}"),
+            _ => bail!(
+                "its answer, with status {}, is not that of Prometheus's query API",
+                response.status()
+            ),
+        }
+    };
+    let samples = ask().with_context(|| format!("cannot query Prometheus at {url}"))?;
+    ensure!(
+        !samples.is_empty(),
+        "Prometheus at {url} has nothing on job {job} from the last {LOOKBACK}"
+    );
+    let users = samples.iter().map(|sample| sample.label("user")).unique().collect_vec();
+    ensure!(
+        users.len() == 1,
+        "users {} each have a job {id}: ask for USER:{id}",
+        users.join(" and ")
+    );
+    Ok(Record { job: Some(id.into()), user: Some(users[0].into()), ..record(&samples) })
+}
+
+fn find(samples: &[&Sample], series: Series) -> Option<f64> {
+    samples
+        .iter()
+        .find(|sample| sample.label("__name__") == series.name)
+        .map(|sample| sample.number())
+}
+
+fn seconds(value: Option<f64>) -> Nanos {
+    Nanos::millis(1000).scaled(value.unwrap_or(0.0))
+}
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+fn whole(value: f64) -> u32 {
+    value as u32
+}
+
+fn record(samples: &[Sample]) -> Record {
+    let (mut record, mut worlds) = (Record::default(), BTreeMap::<&str, World>::new());
+    let nodes = samples.iter().into_group_map_by(|sample| sample.label("instance"));
+    for (instance, samples) in nodes.into_iter().sorted_by_key(|(instance, _)| *instance) {
+        let mut by_world = samples.into_iter().into_group_map_by(|sample| sample.label("world"));
+        let job = by_world.remove("").unwrap_or_default();
+        let host = instance.strip_suffix(":9756").unwrap_or(instance);
+        record
+            .allocated_cpus
+            .extend(find(&job, s::ALLOCATED).map(|cpus| (host.to_owned(), whole(cpus))));
+        let all_mpi: Nanos = by_world.values().map(|samples| seconds(find(samples, s::MPI))).sum();
+        for (id, samples) in by_world {
+            let world =
+                worlds.entry(id).or_insert_with(|| World { id: id.into(), ..World::default() });
+            world.size = world.size.or(find(&samples, s::SIZE).map(whole));
+            let rank = RankId(u32::try_from(world.ranks.len()).unwrap_or(u32::MAX));
+            world.ranks.push(Rank { rank, host: host.into(), ..node(&samples, &job, all_mpi) });
+        }
+    }
+    record.worlds =
+        worlds.into_values().sorted_by_key(|it| it.ranks[0].window.start_unix_ns).collect();
+    record.span_its_ranks();
+    record
+}
+
+/// One node's ranks of one world. Kinds of call are known for the job, and are shared out by MPI time.
+fn node(world: &[&Sample], job: &[&Sample], all_mpi: Nanos) -> Rank {
+    let time = |series| seconds(find(world, series));
+    let split =
+        Split { useful_ns: time(s::USEFUL), mpi_ns: time(s::MPI), unknown_ns: time(s::UNKNOWN) };
+    let sleeping = Split { useful_ns: time(s::ASLEEP).min(split.useful_ns), ..Split::default() };
+    let awake = Split { useful_ns: split.useful_ns - sleeping.useful_ns, ..split };
+    let runnable = awake.scaled(time(s::PREEMPTED).share_of(awake.total()).min(1.0));
+    let kinds =
+        job.iter().filter(|sample| sample.label("__name__") == s::BY_KIND.name).map(|sample| {
+            let time_ns = seconds(Some(sample.number())).scaled(split.mpi_ns.share_of(all_mpi));
+            (
+                format!("({} calls)", sample.label("kind").replace('_', "-")),
+                FunctionTime { time_ns, calls: None },
+            )
+        });
+    let ranks = find(world, s::RANKS).map_or(1, whole).max(1);
+    let thread = Thread {
+        count: ranks.into(),
+        on_cpu: awake - runnable,
+        runnable,
+        sleeping,
+        mpi_error_ns: time(s::ERROR),
+        functions: kinds.collect(),
+        ..Thread::default()
+    };
+
+    let (elapsed_ns, is_set) = (Nanos(split.total().0 / u64::from(ranks)), |series| {
+        find(job, series).is_some_and(|it| it > 0.0)
+    });
+    let finalized = find(world, s::FINALIZED);
+    let start_unix_ns =
+        finalized.map_or(seconds(find(job, s::START)), |_| seconds(finalized) - elapsed_ns);
+    let start = if is_set(s::PARTIAL) { Edge::Missed } else { Edge::Exact };
+    let end = finalized
+        .map_or(if is_set(s::RUNNING) { Edge::Open } else { Edge::Missed }, |_| Edge::Exact);
+    Rank {
+        window: Window { start_unix_ns, elapsed_ns, start, end, ..Window::default() },
+        group: Some(Group { ranks, busiest: find(world, s::BUSIEST).unwrap_or(0.0) }),
+        threads: vec![thread],
+        ..Rank::default()
+    }
+}

@@ -1,0 +1,154 @@
+//! Answers a client's request, from the worlds in memory and those in the store. This blocks.
+//!
+//! Every lookup goes through [`Catalogue::of`], which is where users are kept to their own jobs.
+
+use super::{
+    Agent,
+    wire::{self, Reply, Request, Welcome},
+};
+use crate::{
+    engine::{is_in_tree, registry::Entry},
+    record::{Record, merge::merge, store::Name},
+    report::jobs::JobLine,
+};
+use anyhow::{Context, Result, bail};
+use ballast_common::units::Nanos;
+use itertools::Itertools;
+use nix::unistd::User;
+use procfs::process::Process;
+use serde::Serialize;
+use std::{cmp::Reverse, collections::HashMap};
+
+/// A client, as the kernel saw it connect.
+#[derive(Clone, Copy)]
+pub(super) struct Peer {
+    pub(super) uid: u32,
+    pub(super) pid: Option<i32>,
+}
+
+/// The worlds that a caller may see and has asked about.
+struct Catalogue<'a> {
+    agent: &'a Agent,
+    in_memory: HashMap<Name, Entry>,
+    /// Those in memory too, newest first.
+    names: Vec<Name>,
+}
+
+impl<'a> Catalogue<'a> {
+    fn of(
+        agent: &'a Agent,
+        peer: Peer,
+        stored: bool,
+        wanted: impl Fn(&Name) -> bool + Clone + Send + 'static,
+    ) -> Result<Self> {
+        let owner = (peer.uid != 0).then_some(peer.uid);
+        let wanted = move |name: &Name| owner.is_none_or(|uid| uid == name.uid) && wanted(name);
+        let stored = if stored { agent.store.finished(owner) } else { Vec::new() };
+        let stored = stored.into_iter().filter(wanted.clone());
+        let entries = agent.core.entries(wanted)?;
+        let in_memory: HashMap<_, _> =
+            entries.into_iter().map(|entry| (entry.name.clone(), entry)).collect();
+        let names = stored.chain(in_memory.keys().cloned()).sorted_unstable().dedup().collect_vec();
+        Ok(Self { agent, in_memory, names: names.into_iter().rev().collect() })
+    }
+
+    /// The worlds of each job, newest job first. Only a Slurm job has more than one: any other id
+    /// that comes again is a launcher's name that was reused.
+    fn jobs(&self) -> Vec<Vec<&Name>> {
+        let job = |name: &&Name| {
+            let launch =
+                if name.job.starts_with("mpi-") { name.start_unix_ns } else { Nanos::ZERO };
+            (name.uid, name.job.clone(), launch)
+        };
+        self.names
+            .iter()
+            .into_group_map_by(job)
+            .into_values()
+            .sorted_by_key(|names| Reverse(names[0]))
+            .collect()
+    }
+
+    fn is_running(&self, names: &[&Name]) -> bool {
+        names.iter().any(|name| self.in_memory.get(name).is_some_and(|entry| entry.running))
+    }
+
+    /// A part that cannot be read is named in the record, and the rest is shown.
+    fn record(&self, names: &[&Name]) -> Record {
+        let read = |name: &&Name| {
+            self.in_memory
+                .get(name)
+                .map_or_else(|| self.agent.store.read(name), |it| Ok(it.record.clone()))
+        };
+        let (parts, errors): (Vec<_>, Vec<_>) = names.iter().map(read).partition_result();
+        let mut record = merge(parts);
+        record
+            .problems
+            .extend(errors.iter().map(|error| format!("A part of the job is missing: {error:#}")));
+        record
+    }
+}
+
+fn done(answer: impl Serialize) -> Result<Vec<u8>> {
+    wire::frame(&Reply::Done(answer))
+}
+
+/// The reply to send.
+pub(super) fn answer(agent: &Agent, peer: Peer, request: Request) -> Result<Vec<u8>> {
+    match request {
+        Request::Hello => {
+            let caller = peer.pid.and_then(|pid| Process::new(pid).ok());
+            let config = agent.config.borrow().clone();
+            done(Welcome {
+                version: env!("CARGO_PKG_VERSION").into(),
+                watches_caller: caller.is_some_and(|caller| is_in_tree(&caller, agent.tree_root)),
+                permissions: config.permissions(peer.uid),
+            })
+        }
+        Request::Jobs(most) => {
+            let all = Catalogue::of(agent, peer, most > 0, |_| true)?;
+            let (running, finished): (Vec<_>, Vec<_>) =
+                all.jobs().into_iter().partition(|it| all.is_running(it));
+            let line = |names: &Vec<&Name>| {
+                JobLine::of(&names[0].job, &all.record(names), all.is_running(names))
+            };
+            done(running.iter().chain(finished.iter().take(most)).map(line).collect_vec())
+        }
+        Request::Job(id) => done(job(agent, peer, &id)?),
+        Request::Run(id) => {
+            agent.core.let_run_end(id.clone())?;
+            let all =
+                Catalogue::of(agent, peer, true, move |name| !id.is_empty() && name.run == id)?;
+            done(all.record(&all.names.iter().collect_vec()))
+        }
+        Request::Running => {
+            let all = Catalogue::of(agent, peer, false, |_| true)?;
+            done(
+                all.jobs()
+                    .iter()
+                    .filter(|names| all.is_running(names))
+                    .map(|names| all.record(names))
+                    .collect_vec(),
+            )
+        }
+    }
+}
+
+fn job(agent: &Agent, peer: Peer, given: &str) -> Result<Record> {
+    let (user, id) = given.split_once(':').map_or((None, given), |(user, id)| (Some(user), id));
+    let uid = user.map(|user| {
+        let known = User::from_name(user).ok().flatten().map(|it| it.uid.as_raw());
+        known.or(user.parse().ok()).with_context(|| format!("there is no user {user:?}"))
+    });
+    let (uid, wanted) = (uid.transpose()?, id.to_owned());
+    let all = Catalogue::of(agent, peer, true, move |name| {
+        name.job == wanted && uid.is_none_or(|uid| uid == name.uid)
+    })?;
+    // A job's id can come from its environment, so anybody can claim any.
+    match (all.names.iter().map(|name| name.uid).unique().collect_vec(), all.jobs().first()) {
+        (users, _) if users.len() > 1 => {
+            bail!("users {} each have a job {id}: ask for USER:{id}", users.iter().join(" and "))
+        }
+        (_, Some(newest)) => Ok(all.record(newest)),
+        (_, None) => bail!("the agent has no such job of yours: see `ballast jobs`"),
+    }
+}

@@ -1,0 +1,238 @@
+//! The engine's thread in the agent. It owns the engine and the registry, writes checkpoints, and
+//! does what other threads send it between two turns.
+
+use super::{
+    config::{Config, Permission},
+    saver::Saver,
+};
+use crate::{
+    engine::{
+        Engine, Options,
+        registry::{Entry, Registry},
+    },
+    kernel,
+    measure::{
+        member::Member,
+        rate::FULL_BUDGET,
+        workshop::{Policy, Treatment},
+    },
+    record::store::{Name, Store},
+    report::metrics::Health,
+};
+use anyhow::{Context, Result};
+use ballast_common::units::{Nanos, Pid};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::{
+    os::fd::AsFd,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
+use tokio::sync::{oneshot, watch};
+
+/// A restart loses at most this much, beside the time that it takes.
+const CHECKPOINT_INTERVAL: Nanos = Nanos::millis(5000);
+/// However many ask, the kernel's maps are read for them at most this often.
+const FRESH: Nanos = Nanos::millis(50);
+/// The agent has room for this many MPI processes, or four for each CPU, with twelve threads each.
+const PROCESSES: u32 = 1024;
+
+type Task = Box<dyn FnOnce(&mut Core) + Send>;
+
+struct Core {
+    engine: Engine,
+    registry: Registry,
+    saver: Saver,
+    config: watch::Receiver<Arc<Config>>,
+    /// The reading that the registry has seen.
+    updated: Nanos,
+    problems: u64,
+    stopping: bool,
+}
+
+/// Reaches the engine's thread. Its methods block.
+pub(super) struct Handle {
+    tasks: mpsc::Sender<Task>,
+    doorbell: Arc<EventFd>,
+}
+
+fn policy(config: watch::Receiver<Arc<Config>>) -> Policy {
+    Box::new(move |identity| {
+        let config = config.borrow().clone();
+        let asks = identity.run.as_ref().is_some_and(|run| run.exact);
+        let exact = asks
+            && config.authorize(
+                identity.uid,
+                Permission::Probes,
+                &format!("probing every call of process {}", identity.pid),
+            );
+        Treatment {
+            exact,
+            refusal: (asks && !exact)
+                .then(|| "the operator does not allow this user call probes".into()),
+            budget: if identity.run.is_some() {
+                FULL_BUDGET
+            } else {
+                config.sampling_percent.0 / 100.0
+            },
+        }
+    })
+}
+
+/// Starts the engine. The receiver gets the reason why it stopped.
+pub(super) fn start(
+    tree_root: Option<Pid>,
+    store: &Arc<Store>,
+    config: &watch::Receiver<Arc<Config>>,
+) -> Result<(Handle, oneshot::Receiver<Result<()>>)> {
+    let policy = policy(config.clone());
+    let mut engine = Engine::start(Options {
+        tree_root,
+        processes: PROCESSES,
+        reading_interval: CHECKPOINT_INTERVAL,
+        policy,
+    })?;
+    engine.look_back()?;
+    let (registry, saver) =
+        (Registry::new(store.checkpoints()), Saver::start(Arc::clone(store), config.clone())?);
+    let core = Core {
+        engine,
+        registry,
+        saver,
+        config: config.clone(),
+        updated: Nanos::ZERO,
+        problems: 0,
+        stopping: false,
+    };
+    let (tasks, inbox) = mpsc::channel();
+    let doorbell = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+    let (bell, (stop, stopped)) = (Arc::clone(&doorbell), oneshot::channel());
+    thread::Builder::new()
+        .name("engine".into())
+        .spawn(move || drop(stop.send(core.run(&inbox, &bell))))?;
+    Ok((Handle { tasks, doorbell }, stopped))
+}
+
+impl Core {
+    fn run(mut self, inbox: &mpsc::Receiver<Task>, doorbell: &EventFd) -> Result<()> {
+        kernel::hurry();
+        let mut next_checkpoint = Nanos::ZERO;
+        while !self.stopping {
+            self.engine.work(Some(doorbell.as_fd()), Some(next_checkpoint))?;
+            if kernel::now() >= next_checkpoint {
+                next_checkpoint = kernel::now() + CHECKPOINT_INTERVAL;
+                self.checkpoint()?;
+                self.tidy();
+            } else if self.engine.read_at != self.updated {
+                self.update()?;
+            }
+            let _ = doorbell.read();
+            for task in inbox.try_iter() {
+                task(&mut self);
+            }
+        }
+        self.checkpoint()?;
+        self.saver.finish();
+        self.engine.abandon();
+        Ok(())
+    }
+
+    fn update(&mut self) -> Result<()> {
+        self.updated = self.engine.read_at;
+        let linger =
+            Nanos::millis(1000 * u64::from(self.config.borrow().metrics.keep_finished_seconds.0));
+        let drops = self.engine.drops()?;
+        for entry in self.registry.update(&mut self.engine, drops, linger) {
+            tracing::debug!("a world of job {} has ended", entry.name.job);
+            self.saver.save(entry);
+        }
+        for problem in self.engine.problems.drain(..) {
+            tracing::warn!("{problem}");
+            self.problems += 1;
+        }
+        Ok(())
+    }
+
+    fn refresh(&mut self) -> Result<()> {
+        let is_stale = kernel::now() - self.engine.read_at > FRESH;
+        if self.engine.members().any(|member| is_stale || !member.has_been_read()) {
+            self.engine.read()?;
+        }
+        self.update()
+    }
+
+    fn checkpoint(&mut self) -> Result<()> {
+        self.refresh()?;
+        for entry in self.registry.entries(&self.engine, |_, running| running) {
+            self.saver.save(entry);
+        }
+        Ok(())
+    }
+
+    fn tidy(&mut self) {
+        let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
+        // A job's next step needs the same libraries, so they stay for as long as it lingers.
+        if self.registry.is_empty() {
+            self.engine.workshop.forget_unused();
+        }
+        kernel::trim_heap();
+    }
+}
+
+impl Handle {
+    fn send(&self, task: Task) {
+        drop(self.tasks.send(task));
+        let _ = self.doorbell.write(1);
+    }
+
+    fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&Core) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (sender, receiver) = mpsc::channel();
+        self.send(Box::new(move |core| {
+            drop(sender.send(core.refresh().and_then(|()| question(core))));
+        }));
+        receiver.recv().ok().context("the agent is stopping")?
+    }
+
+    /// The worlds in memory that are `wanted`, as they are now.
+    pub(super) fn entries(
+        &self,
+        wanted: impl Fn(&Name) -> bool + Send + 'static,
+    ) -> Result<Vec<Entry>> {
+        self.ask(move |core| Ok(core.registry.entries(&core.engine, |name, _| wanted(name))))
+    }
+
+    /// Gives the ranks of a run a moment to end: a launcher that aborts may exit before they do.
+    pub(super) fn let_run_end(&self, id: String) -> Result<()> {
+        let is_open = move |it: &Member| {
+            it.identity().run.as_ref().is_some_and(|run| run.id == id)
+                && it.uses_mpi()
+                && it.is_open()
+        };
+        if self.ask(move |core| Ok(core.engine.members().any(is_open)))? {
+            thread::sleep(Duration::from(FRESH) * 2);
+        }
+        Ok(())
+    }
+
+    /// The agent's own state.
+    pub(super) fn health(&self) -> Result<Health> {
+        self.ask(|core| {
+            Ok(Health {
+                processes: core.engine.members().count(),
+                threads: core.engine.members().map(|member| member.live.len()).sum(),
+                map_entries: core.engine.map_entries(),
+                drops: core.engine.drops()?,
+                processes_dropped: core.problems + core.registry.left_out,
+                records_dropped: core.saver.failures(),
+            })
+        })
+    }
+
+    /// Has the engine write its checkpoints and stop.
+    pub(super) fn stop(&self) {
+        self.send(Box::new(|core| core.stopping = true));
+    }
+}

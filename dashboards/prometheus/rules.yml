@@ -1,0 +1,84 @@
+# A job's POP efficiencies across nodes, from the start of each of its worlds.
+#
+# Ranks are compared only within a world. Worlds are then weighted by their time, so that steps
+# of different efficiency never look like imbalance. The rules build on each other, in this order.
+groups:
+  - name: ballast-efficiency
+    rules:
+      - record: instance_world:ballast_measured:seconds
+        expr: >
+          sum by (job, instance, job_id, user, world) (ballast_world_useful_seconds_total + ballast_world_mpi_seconds_total)
+
+      # Ranks that reach MPI_Finalize early wait there for the last node, and that is MPI time.
+      - record: instance_world:ballast_classified:seconds
+        expr: >
+          instance_world:ballast_measured:seconds + on (job, instance, job_id, user, world) (
+            ballast_world_ranks * (
+              max by (job, job_id, user, world) (ballast_world_finalize_time_seconds)
+              - on (job, job_id, user, world) group_right ballast_world_finalize_time_seconds
+            )
+          )
+          or instance_world:ballast_measured:seconds
+
+      - record: world:ballast_classified:seconds
+        expr: sum by (job, job_id, user, world) (instance_world:ballast_classified:seconds)
+
+      - record: instance_world:ballast_useful:ratio
+        expr: >
+          sum by (job, instance, job_id, user, world) (ballast_world_useful_seconds_total)
+          / (instance_world:ballast_classified:seconds > 0)
+
+      - record: world:ballast_busiest_rank:ratio
+        expr: >
+          max by (job, job_id, user, world) (
+            instance_world:ballast_measured:seconds / (instance_world:ballast_classified:seconds > 0)
+            * on (job, instance, job_id, user, world) ballast_world_busiest_rank_ratio
+          )
+
+      # A job has no efficiencies while more than half of its time is unknown.
+      - record: job_id:ballast_classified:seconds
+        expr: >
+          sum by (job, job_id, user) (world:ballast_classified:seconds) > 0
+          >= sum by (job, job_id, user) (ballast_world_unknown_seconds_total)
+
+      - record: job_id:ballast_parallel_efficiency:ratio
+        expr: sum by (job, job_id, user) (ballast_world_useful_seconds_total) / job_id:ballast_classified:seconds
+
+      - record: job_id:ballast_parallel_efficiency_error:ratio
+        expr: >
+          (
+            sqrt(sum by (job, job_id, user) (ballast_world_error_seconds ^ 2))
+            + sum by (job, job_id, user) (ballast_world_unknown_seconds_total)
+          ) / job_id:ballast_classified:seconds
+
+      - record: job_id:ballast_communication_efficiency:ratio
+        expr: >
+          sum by (job, job_id, user) (world:ballast_busiest_rank:ratio * world:ballast_classified:seconds)
+          / job_id:ballast_classified:seconds
+
+      - record: job_id:ballast_busiest_node:ratio
+        expr: >
+          sum by (job, job_id, user) (
+            max by (job, job_id, user, world) (instance_world:ballast_useful:ratio) * world:ballast_classified:seconds
+          ) / job_id:ballast_classified:seconds
+
+      - record: job_id:ballast_load_balance:ratio
+        expr: clamp_max(job_id:ballast_parallel_efficiency:ratio / (job_id:ballast_communication_efficiency:ratio > 0), 1)
+
+      - record: job_id:ballast_load_balance_in:ratio
+        expr: clamp_max(job_id:ballast_busiest_node:ratio / (job_id:ballast_communication_efficiency:ratio > 0), 1)
+
+      - record: job_id:ballast_load_balance_out:ratio
+        expr: clamp_max(job_id:ballast_parallel_efficiency:ratio / (job_id:ballast_busiest_node:ratio > 0), 1)
+
+      # The share of the ranks that the figures cover: below 1 while a node is missing.
+      - record: job_id:ballast_coverage:ratio
+        expr: >
+          sum by (job, job_id, user) (ballast_world_ranks)
+          / sum by (job, job_id, user) (
+            max by (job, job_id, user, world) (ballast_world_size_ranks)
+            or sum by (job, job_id, user, world) (ballast_world_ranks)
+          )
+
+      - record: job_id:ballast_running:max
+        expr: max by (job, job_id, user) (ballast_job_running)

@@ -1,0 +1,115 @@
+//! `cargo xtask dist`: a .deb and an .rpm, from one tree of files.
+
+use crate::{apt, root, target};
+use anyhow::Result;
+use std::path::{Path, PathBuf};
+use xshell::{Shell, cmd};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const SUMMARY: &str = "Shows how much of each MPI job's CPU time goes to waiting";
+const DESCRIPTION: &str =
+    "Measures unmodified MPI jobs with eBPF, and serves the figures to Prometheus.";
+const CONFIG: &str = "/etc/ballast/agent.toml";
+
+// The service starts at installation, restarts at an upgrade, and stops at removal. Records stay.
+const START: &str = "systemctl enable ballast.service || true
+if [ -d /run/systemd/system ]; then systemctl daemon-reload; systemctl start ballast.service || true; fi";
+const RESTART: &str = "if [ -d /run/systemd/system ]; then systemctl daemon-reload; systemctl try-restart ballast.service || true; fi";
+const STOP: &str = "if [ -d /run/systemd/system ]; then systemctl stop ballast.service || true; fi
+systemctl disable ballast.service || true";
+
+/// The tools that packing needs.
+pub fn tools(shell: &Shell) -> Result<()> {
+    apt::install(shell, &["rpm", "dpkg-dev"], &["rpmbuild", "dpkg-deb"])
+}
+
+/// Packs `ballast`, and gives the paths of the .deb and the .rpm.
+pub fn build(shell: &Shell, ballast: &Path) -> Result<[PathBuf; 2]> {
+    let scratch = shell.create_temp_dir()?;
+    let (tree, out) = (scratch.path().join("tree"), shell.create_dir(target().join("dist"))?);
+    let _inside = shell.push_dir(scratch.path());
+    stage(shell, ballast, &tree)?;
+    let packages =
+        [format!("ballast_{VERSION}_amd64.deb"), format!("ballast-{VERSION}-1.x86_64.rpm")]
+            .map(|it| out.join(it));
+    rpm(shell, &tree, &packages[1])?;
+    deb(shell, &tree, &packages[0])?;
+    Ok(packages)
+}
+
+fn stage(shell: &Shell, ballast: &Path, tree: &Path) -> Result<()> {
+    let (root, share) = (root(), tree.join("usr/share"));
+    cmd!(shell, "install -D --strip {ballast} {tree}/usr/bin/ballast").quiet().run()?;
+    cmd!(shell, "install -D {root}/agent/package/slurm-epilog -t {share}/ballast").quiet().run()?;
+    cmd!(shell, "install -D -m644 {root}/agent/package/agent.toml {tree}{CONFIG}").quiet().run()?;
+    cmd!(
+        shell,
+        "install -D -m644 {root}/agent/package/ballast.service -t {tree}/usr/lib/systemd/system"
+    )
+    .quiet()
+    .run()?;
+    cmd!(shell, "cp -r {root}/dashboards {share}/ballast").quiet().run()?;
+    let manual = ["README.md", "CHANGELOG.md", "LICENSE-MIT", "LICENSE-APACHE", "docs"]
+        .map(|it| root.join(it));
+    cmd!(shell, "cp -r {manual...}")
+        .arg(shell.create_dir(share.join("doc/ballast"))?)
+        .quiet()
+        .run()?;
+    cmd!(shell, "{ballast} manual {share}").quiet().run()?;
+    cmd!(shell, "gzip -9 --no-name --recursive {share}/man").quiet().run()?;
+    Ok(cmd!(shell, "chmod -R u=rwX,go=rX {tree}").quiet().run()?)
+}
+
+fn deb(shell: &Shell, tree: &Path, package: &Path) -> Result<()> {
+    shell.write_file("debian/control", "")?;
+    let libraries =
+        cmd!(shell, "dpkg-shlibdeps -O {tree}/usr/bin/ballast").ignore_stderr().read()?;
+    let control = format!(
+        "Package: ballast\nVersion: {VERSION}\nArchitecture: amd64\nMaintainer: The Ballast project\n\
+         Section: science\nPriority: optional\nDepends: {}\nDescription: {SUMMARY}\n {DESCRIPTION}\n",
+        libraries.trim_start_matches("shlibs:Depends="),
+    );
+    let meta = tree.join("DEBIAN");
+    shell.write_file(meta.join("control"), control)?;
+    shell.write_file(meta.join("conffiles"), format!("{CONFIG}\n"))?;
+    // dpkg names the earlier version after a removal too, when the service is disabled.
+    let is_upgrade = "[ -n \"$2\" ] && [ ! -e /var/lib/ballast/removed ]";
+    let installed = format!(
+        "if {is_upgrade}; then\n{RESTART}\nelse\nrm -f /var/lib/ballast/removed\n{START}\nfi"
+    );
+    let removed = format!(
+        "if [ \"$1\" = remove ]; then\n{STOP}\ninstall -d -m700 /var/lib/ballast\ntouch /var/lib/ballast/removed\nfi"
+    );
+    shell.write_file(
+        meta.join("postinst"),
+        format!("#!/bin/sh\n[ \"$1\" = configure ] || exit 0\n{installed}\n"),
+    )?;
+    shell.write_file(meta.join("prerm"), format!("#!/bin/sh\n{removed}\n"))?;
+    cmd!(shell, "chmod 755 {meta} {meta}/postinst {meta}/prerm").quiet().run()?;
+    Ok(cmd!(shell, "dpkg-deb --root-owner-group -Zgzip --build {tree} {package}")
+        .quiet()
+        .ignore_stdout()
+        .run()?)
+}
+
+fn rpm(shell: &Shell, tree: &Path, package: &Path) -> Result<()> {
+    let spec = format!(
+        "Name: ballast\nVersion: {VERSION}\nRelease: 1\nSummary: {SUMMARY}\nLicense: {}\n\
+         %define _build_id_links none\n%description\n{DESCRIPTION}\n\
+         %install\ncp -a '{}'/. %{{buildroot}}\n\
+         mv %{{buildroot}}/usr/share/zsh/vendor-completions %{{buildroot}}/usr/share/zsh/site-functions\n\
+         %post\nif [ $1 = 1 ]; then\n{START}\nelse\n{RESTART}\nfi\n%preun\nif [ $1 = 0 ]; then\n{STOP}\nfi\n\
+         %files\n%dir /etc/ballast\n%config(noreplace) {CONFIG}\n/usr/bin/ballast\n/usr/lib/systemd/system/*\n\
+         /usr/share/ballast\n%doc /usr/share/doc/ballast\n/usr/share/man/man1/*\n\
+         /usr/share/bash-completion/completions/*\n/usr/share/zsh/*/*\n/usr/share/fish/*/*\n",
+        env!("CARGO_PKG_LICENSE"),
+        tree.display(),
+    );
+    shell.write_file("ballast.spec", spec)?;
+    let top = format!("_topdir {}/rpm", shell.current_dir().display());
+    cmd!(shell, "rpmbuild --quiet -bb --define {top} ballast.spec").quiet().run()?;
+    Ok(shell.copy_file(
+        Path::new("rpm/RPMS/x86_64").join(package.file_name().unwrap_or_default()),
+        package,
+    )?)
+}
