@@ -1,16 +1,8 @@
 //! `ballast run` as a wrapper: streams, signals, statuses, privilege and errors.
 
-use crate::harness::{BALLAST, Scratch, quoted, steps};
+use crate::harness::{NOBODY, Scratch, as_nobody, steps};
 use std::os::unix::{fs::MetadataExt, process::ExitStatusExt};
 use xtask::mpi::Mpi;
-
-const NOBODY: u32 = 65534;
-
-/// A prefix that runs a copy of Ballast as a user without privilege.
-fn unprivileged(scratch: &Scratch) -> String {
-    scratch.succeed(&format!("cp {} .", quoted(&BALLAST)));
-    format!("setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups ./ballast")
-}
 
 #[test]
 fn streams_and_the_exit_status_pass_through() {
@@ -71,7 +63,11 @@ fn each_obstacle_gets_one_line_before_the_job_starts() {
     let scratch = Scratch::new();
     scratch.succeed("echo precious >old.json; touch plain");
     for (command, status, cause) in [
-        (format!("{} run -- touch started", unprivileged(&scratch)), 125, "measuring needs root"),
+        (
+            format!("{} ballast run -- touch started", as_nobody(&scratch)),
+            125,
+            "measuring needs root",
+        ),
         (
             "ballast run -o no/where.json -- touch started".into(),
             125,
@@ -126,7 +122,7 @@ fn doctor_says_what_works_and_how_to_fix_the_rest() {
         scratch.succeed("ballast doctor").lines().filter(|line| line.starts_with("ok ")).count(),
         7
     );
-    let finished = scratch.run(&format!("{} doctor", unprivileged(&scratch)));
+    let finished = scratch.run(&format!("{} ballast doctor", as_nobody(&scratch)));
     assert_eq!(finished.status, 1);
     assert!(finished.stdout.contains("lacks CAP_BPF") && finished.stdout.contains("use sudo"));
 }

@@ -10,12 +10,16 @@ use std::{
     sync::LazyLock,
 };
 use xtask::{
+    agent::Site,
     mpi::{self, Mpi},
     truth,
 };
 
 /// The flags of the two ways to measure.
 pub(crate) const MODES: [&str; 2] = ["", "--exact"];
+pub(crate) const NOBODY: u32 = 65534;
+/// A configuration under which a job of seconds gets as many samples as a long one would.
+pub(crate) const MANY_SAMPLES: &str = "sampling_percent = 1\n";
 /// The stated error is a 99% interval, and the tests make hundreds of comparisons.
 const MARGIN: f64 = 0.03;
 
@@ -75,6 +79,7 @@ impl Scratch {
         command
             .envs(mpi::ENVIRONMENT)
             .env("PATH", path)
+            .env("BALLAST_SOCKET", "no-agent")
             .env_remove("SUDO_UID")
             .stdin(Stdio::null());
         command
@@ -109,6 +114,29 @@ impl Scratch {
             self.run(&format!("ballast run {flags} -o record.json -- {job}"));
         Measured { status, stdout, stderr, record: self.json("record.json") }
     }
+}
+
+/// A watched shell and its agent, which has `config`, in a directory of their own.
+pub(crate) fn site(config: &str) -> (Site, Scratch) {
+    let (mut site, scratch) = site_without_agent(config);
+    site.start_agent().unwrap();
+    (site, scratch)
+}
+
+pub(crate) fn site_without_agent(config: &str) -> (Site, Scratch) {
+    let scratch = Scratch::new();
+    let site = Site::new(&BALLAST, scratch.path()).unwrap();
+    fs::write(scratch.path().join("agent.toml"), config).unwrap();
+    (site, scratch)
+}
+
+/// A prefix that runs a command as a user without privilege, with a copy of Ballast on its PATH.
+pub(crate) fn as_nobody(scratch: &Scratch) -> String {
+    scratch.succeed(&format!("cp -n {} .", quoted(&BALLAST)));
+    let here = scratch.path().display();
+    format!(
+        "setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups env HOME={here} PATH={here}:/usr/bin"
+    )
 }
 
 /// Runs `job` under `ballast run`, in a directory of its own.

@@ -4,7 +4,10 @@
 
 #![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod agent;
 mod bindings;
+mod clients;
+mod cluster;
 mod command;
 mod figures;
 mod formats;
@@ -12,3 +15,4 @@ mod harness;
 mod hazards;
 mod kernels;
 mod launches;
+mod monitoring;

@@ -112,6 +112,11 @@ impl Site {
 
     /// Starts the agent with the configuration in `agent.toml`, and waits until it serves.
     pub fn start_agent(&mut self) -> Result<()> {
+        self.start_agent_for(self.shell.0.id())
+    }
+
+    /// The same, for the descendants of `root` in place of the shell's.
+    pub fn start_agent_for(&mut self, root: u32) -> Result<()> {
         let mut command = Command::new(&self.ballast);
         command.args([
             "agent",
@@ -121,7 +126,7 @@ impl Site {
             "--listen",
             &self.address,
         ]);
-        command.args(["--only-tree", &self.shell.0.id().to_string()]).current_dir(&self.directory);
+        command.args(["--only-tree", &root.to_string()]).current_dir(&self.directory);
         let mut agent =
             Owned::spawn(command.stderr(File::create(self.directory.join("agent.log"))?))?;
         let address = |log: String| {

@@ -95,7 +95,7 @@ fn deb(shell: &Shell, tree: &Path, package: &Path) -> Result<()> {
 fn rpm(shell: &Shell, tree: &Path, package: &Path) -> Result<()> {
     let spec = format!(
         "Name: ballast\nVersion: {VERSION}\nRelease: 1\nSummary: {SUMMARY}\nLicense: {}\n\
-         %define _build_id_links none\n%description\n{DESCRIPTION}\n\
+         %define _build_id_links none\n%global __os_install_post %{{nil}}\n%description\n{DESCRIPTION}\n\
          %install\ncp -a '{}'/. %{{buildroot}}\n\
          mv %{{buildroot}}/usr/share/zsh/vendor-completions %{{buildroot}}/usr/share/zsh/site-functions\n\
          %post\nif [ $1 = 1 ]; then\n{START}\nelse\n{RESTART}\nfi\n%preun\nif [ $1 = 0 ]; then\n{STOP}\nfi\n\

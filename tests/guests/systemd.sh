@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# In a guest: boots systemd in a pid namespace, where the package's unit starts the agent, and runs
+# ann's jobs from a service of their own.
+if [ "${1-}" = --jobs ]; then
+    systemctl is-enabled ballast && systemctl is-active ballast
+    echo 'probes = ["ann"]' >>/etc/ballast/agent.toml
+    systemctl reload ballast
+    ann() { setpriv --reuid ann --regid ann --init-groups env HOME=/home/ann "$@"; }
+    ann ballast run -o sampled.json -- mpirun.openmpi -np 2 steps.openmpi 40 100000 >sampled.txt
+    ann ballast run --exact -o exact.json -- mpirun.mpich -np 2 steps.mpich 20 100000 >exact.txt
+    # An MPI that only ann can read, in the home directories that the unit hides.
+    install -D -o ann -m 400 /usr/lib/x86_64-linux-gnu/libmpi.so.40 -t /home/ann/lib
+    ann LD_LIBRARY_PATH=/home/ann/lib ballast run -o private.json -- mpirun.openmpi -np 2 steps.openmpi 40 100000 >private.txt
+    curl --silent --fail http://127.0.0.1:9756/metrics >metrics.txt
+    [ "$(systemctl show --value --property NRestarts ballast)" = 0 ]
+    touch finished
+    exit
+fi
+
+mount -t cgroup2 none /sys/fs/cgroup
+env | grep -E '^(OMP|HYDRA|UCX)' >/etc/jobs.env
+cat >/etc/systemd/system/jobs.service <<UNIT
+[Unit]
+Wants=ballast.service systemd-journald.service
+After=ballast.service
+DefaultDependencies=no
+SuccessAction=exit-force
+FailureAction=exit-force
+[Service]
+Type=oneshot
+EnvironmentFile=/etc/jobs.env
+WorkingDirectory=/exchange
+ExecStart=bash -ex systemd.sh --jobs
+ExecStopPost=journalctl --unit ballast --no-pager
+StandardOutput=file:/exchange/jobs.log
+UNIT
+# The rest of a boot is of no use here, and slow under emulation.
+mkdir /etc/systemd/system/ballast.service.d
+printf '[Unit]\nDefaultDependencies=no\n' >/etc/systemd/system/ballast.service.d/early.conf
+container=test unshare --pid --fork --mount-proc /lib/systemd/systemd --unit=jobs.service || true
+cat jobs.log
+[ -e finished ]
