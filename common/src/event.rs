@@ -74,17 +74,16 @@ pub struct Drops {
 }
 
 impl Drops {
+    /// The greater of each count.
+    #[must_use]
+    pub fn max(self, other: Self) -> Self {
+        self.zip(other, u64::max)
+    }
+
     fn zip(self, other: Self, both: fn(u64, u64) -> u64) -> Self {
         let (events, threads) =
             (both(self.events, other.events), both(self.threads, other.threads));
         Self { events, threads, functions: both(self.functions, other.functions) }
-    }
-}
-
-impl core::ops::Add for Drops {
-    type Output = Self;
-    fn add(self, other: Self) -> Self {
-        self.zip(other, u64::saturating_add)
     }
 }
 

@@ -15,6 +15,9 @@ use bytemuck::{Pod, Zeroable};
 /// CPU numbers must be below this.
 pub const MAX_CPUS: u32 = 2048;
 
+/// A pause of this length is too rare to be a fair draw, or to be judged by the draws.
+const LONG_PAUSE: Nanos = Nanos::millis(20);
+
 /// Names a thread for good: ids are reused, and start times are not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
@@ -163,7 +166,9 @@ impl Thread {
         self.follow(window);
         let time = window.overlap(self.since, now);
         self.since = self.since.max(now);
-        let Pause { activity, state, stride, .. } = self.pause;
+        let Pause { activity, state, stride, began, .. } = self.pause;
+        // A long pause stands for itself alone. If it was not classified, its activity is unknown.
+        let stride = if now - began >= LONG_PAUSE { 1 } else { stride };
         let tally = match state {
             State::RUNNING => &mut self.running,
             State::RUNNABLE => &mut self.runnable,
@@ -304,7 +309,10 @@ mod tests {
         let now = thread.since + Nanos(1000);
         thread.settle(now, &window);
         let classified = thread.pause.begin(now, u64::from(activity.0) + 1, BUDGET, random);
-        (thread.pause.state, thread.pause.activity) = (State::SLEEPING, activity);
+        thread.pause.state = State::SLEEPING;
+        if classified {
+            thread.pause.activity = activity;
+        }
         thread.settle(now + Nanos(length), &window);
         thread.pause.end(thread.since, BUDGET);
         classified
@@ -339,7 +347,7 @@ mod tests {
     }
 
     #[test]
-    fn a_long_sleep_after_each_burst_is_known_from_the_second_on() {
+    fn a_long_sleep_after_each_burst_is_unknown_once_and_then_known() {
         let mut thread = Thread::zeroed();
         let mut random = random_numbers();
         for _ in 0..10 {
@@ -349,6 +357,7 @@ mod tests {
             nap(&mut thread, SEND, 100_000_000, 1);
         }
         assert_eq!(thread.sleeping.known.mpi_ns, Nanos::millis(900));
+        assert_eq!(thread.sleeping.known.unknown_ns, Nanos::millis(100));
     }
 
     #[test]

@@ -21,6 +21,7 @@ tests:
       - { series: 'ballast_world_busiest_rank_ratio{job="ballast",user="ann",job_id="1",instance="b",world="w"}', values: 0.4x60 }
       - { series: 'ballast_world_ranks{job="ballast",user="ann",job_id="1",instance="b",world="w"}', values: 2x60 }
       - { series: 'ballast_world_size_ranks{job="ballast",user="ann",job_id="1",instance="b",world="w"}', values: 4x60 }
+      - { series: 'ballast_job_running{job="ballast",user="ann",job_id="1",instance="a"}', values: 1x60 }
     promql_expr_test:
       - expr: round(100 * job_id:ballast_parallel_efficiency:ratio)
         eval_time: 5m
@@ -41,22 +42,23 @@ tests:
         eval_time: 5m
         exp_samples: [{ labels: '{job="ballast",user="ann",job_id="1"}', value: 100 }]
 
-  - name: two even steps of different efficiency are no imbalance
+  - name: two even steps of different efficiency are no imbalance, and the first counts after it has left
     interval: 1m
     input_series:
-      - { series: 'ballast_world_useful_seconds_total{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 180x60 }
-      - { series: 'ballast_world_mpi_seconds_total{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 20x60 }
-      - { series: 'ballast_world_unknown_seconds_total{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 0x60 }
-      - { series: 'ballast_world_error_seconds{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 0x60 }
-      - { series: 'ballast_world_busiest_rank_ratio{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 0.9x60 }
-      - { series: 'ballast_world_ranks{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 2x60 }
-      - { series: 'ballast_world_size_ranks{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 2x60 }
+      - { series: 'ballast_world_useful_seconds_total{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 180x2 stale }
+      - { series: 'ballast_world_mpi_seconds_total{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 20x2 stale }
+      - { series: 'ballast_world_unknown_seconds_total{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 0x2 stale }
+      - { series: 'ballast_world_error_seconds{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 0x2 stale }
+      - { series: 'ballast_world_busiest_rank_ratio{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 0.9x2 stale }
+      - { series: 'ballast_world_ranks{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 2x2 stale }
+      - { series: 'ballast_world_size_ranks{job="ballast",user="ann",job_id="2",instance="a",world="w"}', values: 2x2 stale }
       - { series: 'ballast_world_useful_seconds_total{job="ballast",user="ann",job_id="2",instance="b",world="rest-b"}', values: 60x60 }
       - { series: 'ballast_world_mpi_seconds_total{job="ballast",user="ann",job_id="2",instance="b",world="rest-b"}', values: 140x60 }
       - { series: 'ballast_world_unknown_seconds_total{job="ballast",user="ann",job_id="2",instance="b",world="rest-b"}', values: 0x60 }
       - { series: 'ballast_world_error_seconds{job="ballast",user="ann",job_id="2",instance="b",world="rest-b"}', values: 0x60 }
       - { series: 'ballast_world_busiest_rank_ratio{job="ballast",user="ann",job_id="2",instance="b",world="rest-b"}', values: 0.3x60 }
       - { series: 'ballast_world_ranks{job="ballast",user="ann",job_id="2",instance="b",world="rest-b"}', values: 2x60 }
+      - { series: 'ballast_job_running{job="ballast",user="ann",job_id="2",instance="a"}', values: 1x60 }
     promql_expr_test:
       - expr: round(100 * job_id:ballast_parallel_efficiency:ratio)
         eval_time: 5m
@@ -90,6 +92,7 @@ tests:
       - { series: 'ballast_world_ranks{job="ballast",user="ann",job_id="3",instance="b",world="w"}', values: 1x60 }
       - { series: 'ballast_world_size_ranks{job="ballast",user="ann",job_id="3",instance="b",world="w"}', values: 2x60 }
       - { series: 'ballast_world_finalize_time_seconds{job="ballast",user="ann",job_id="3",instance="b",world="w"}', values: 1040x60 }
+      - { series: 'ballast_job_running{job="ballast",user="ann",job_id="3",instance="a"}', values: 1x60 }
     promql_expr_test:
       - expr: round(100 * job_id:ballast_parallel_efficiency:ratio)
         eval_time: 5m

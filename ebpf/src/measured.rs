@@ -67,7 +67,7 @@ impl Measured {
         if inserted {
             thread.adopted = process.adopted;
             thread.since = key.born.max(process.adopted);
-            thread.pause.state = state;
+            (thread.pause.state, thread.pause.activity) = (state, Activity::UNKNOWN);
             thread.runtime = task.runtime();
             thread.tid = task.pid();
             thread.name = task.name();

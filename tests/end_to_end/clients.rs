@@ -54,6 +54,22 @@ fn a_claim_to_anothers_slurm_job_does_not_mix_with_it() {
 }
 
 #[test]
+fn runs_that_follow_each_other_in_one_task_get_their_own_reports() {
+    let (mut site, directory) = site("");
+    let run = |name| {
+        format!("ballast run -o {name}.json -- {} 20 10000", program(Mpi::Mpich, "steps.c", ""))
+    };
+    site.run(&format!("export SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0; {}; {}", run("a"), run("b")))
+        .unwrap();
+    let [a, b] = ["a.json", "b.json"].map(|name| directory.json(name)["worlds"].clone());
+    assert!(
+        a[1].is_null()
+            && b[1].is_null()
+            && a[0]["ranks"][0]["pid"].as_u64() < b[0]["ranks"][0]["pid"].as_u64()
+    );
+}
+
+#[test]
 fn call_probes_are_for_the_groups_that_the_operator_lists() {
     let (mut site, directory) = site("");
     let nobody = as_nobody(&directory);

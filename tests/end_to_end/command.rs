@@ -46,6 +46,24 @@ fn an_interrupt_from_the_terminal_reaches_the_job_once() {
 }
 
 #[test]
+fn a_signal_to_the_whole_group_reaches_the_job_once() {
+    let scratch = Scratch::new();
+    let job = "import os, signal, time\nsignal.signal(signal.SIGUSR1, lambda *_: print('got it'))\nopen('ready', 'w')\ntime.sleep(2)";
+    std::fs::write(scratch.path().join("job.py"), job).unwrap();
+    let send =
+        "until [ -e ready ]; do sleep 0.1; done; kill -USR1 -- -$!; sleep 0.5; kill -USR1 $!; wait";
+    assert_eq!(
+        scratch.succeed(&format!("set -m; ballast run /usr/bin/python3 job.py & {send}")),
+        "got it\ngot it\n"
+    );
+}
+
+#[test]
+fn a_log_on_a_full_disk_does_not_change_the_status() {
+    assert_eq!(Scratch::new().run("ballast run -- sh -c 'exit 3' 2>/dev/full").status, 3);
+}
+
+#[test]
 fn colour_comes_only_on_a_terminal() {
     let scratch = Scratch::new();
     let plain =

@@ -109,8 +109,9 @@ fn ranks_that_share_a_cpu_are_preempted_and_told_so() {
 fn observing_changes_nothing_that_a_rank_can_see_of_itself() {
     let look = "sh -c 'grep -E \"^(Cpus_allowed|SigBlk|SigIgn)\" /proc/self/status; nice; ulimit -a; ls /proc/self/fd; env | grep -v ^_= | sort'";
     let scratch = Scratch::new();
-    let run =
-        |prefix| scratch.succeed(&format!("ulimit -Sn 512; trap '' HUP; {prefix} {look}; true"));
+    let run = |prefix| {
+        scratch.succeed(&format!("ulimit -Sn 512; trap '' HUP PIPE; {prefix} {look}; true"))
+    };
     assert_eq!(run("ballast run --exact --"), run(""));
 }
 

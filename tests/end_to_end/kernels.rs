@@ -7,7 +7,7 @@ use xtask::{guest::Guest, kernels::Kernel, mpi::Mpi};
 /// Runs `script` in a guest that has `ballast` on its PATH, and gives the directory that it ran in.
 pub(crate) fn in_guest(kernel: Kernel, script: &str) -> Scratch {
     let scratch = Scratch::new();
-    let guest = Guest { kernel, exchange: scratch.path(), limit: Some(Duration::from_mins(8)) };
+    let guest = Guest { kernel, exchange: scratch.path(), limit: Some(Duration::from_mins(3)) };
     guest.run(&format!("install {} /usr/bin/\nset -x\n{script}", quoted(&BALLAST))).unwrap();
     scratch
 }

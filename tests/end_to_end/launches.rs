@@ -96,6 +96,16 @@ fn ranks_outside_the_command_are_named_and_left_alone() {
 }
 
 #[test]
+fn a_ballast_for_each_rank_gives_one_report() {
+    let scratch = Scratch::new();
+    let finished =
+        scratch.run(&steps(Mpi::Mpich).replace(" core ", " core ballast run -o record.json "));
+    assert_eq!(finished.stderr.matches("2 ranks on 1 node").count(), 1);
+    assert_share(&scratch.json("record.json")["summary"], &finished.stdout);
+    assert_eq!(scratch.succeed("ls -A"), "record.json\n");
+}
+
+#[test]
 fn in_a_pid_namespace_of_its_own() {
     let scratch = Scratch::new();
     let stdout = scratch.succeed(&format!(

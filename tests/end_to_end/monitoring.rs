@@ -100,6 +100,13 @@ fn the_rules_hold_on_a_thousand_nodes() {
         );
     }
     world("brief", 5, [3.0, 1.0, 0.0, 1.0, 2.0, 2.0], "_ _ V stale");
+    for (job, values) in [("wide", "1x3"), ("brief", "_ _ 0 stale")] {
+        writeln!(
+            text,
+            "  - {{ series: 'ballast_job_running{{job_id=\"{job}\"}}', values: {values} }}"
+        )
+        .unwrap();
+    }
     text += "  promql_expr_test:\n";
     for (rule, wide, brief) in [
         ("parallel_efficiency", 400, 750),
@@ -229,46 +236,11 @@ impl Prometheus {
     }
 }
 
-/// One job of two ranks. Two agents each watch one rank, and a third watches both.
-#[test]
-fn two_agents_give_the_whole_job_through_records_and_through_prometheus() {
-    let config = format!("{MANY_SAMPLES}[metrics]\nranks = true");
-    let (mut whole, directory) = site(&config);
-    let rank = format!(
-        "echo $$ >pid$OMPI_COMM_WORLD_RANK\nuntil [ -e go ]; do sleep 0.1; done\n{} 1400 10000\ntrue",
-        program(Mpi::OpenMpi, "steps.c", "")
-    );
-    fs::write(directory.path().join("rank.sh"), rank).unwrap();
-    let job = whole
-        .start(&format!(
-            "SLURM_JOB_ID=9 SLURM_CPUS_ON_NODE=4 {} sh rank.sh",
-            Mpi::OpenMpi.launcher(2)
-        ))
-        .unwrap();
-    let mut halves = [0, 1].map(|rank| {
-        let (mut half, own) = site_without_agent(&config);
-        let pid = || {
-            fs::read_to_string(directory.path().join(format!("pid{rank}")))
-                .ok()?
-                .trim()
-                .parse()
-                .ok()
-        };
-        half.start_agent_for(eventually("a rank's shell", pid).unwrap()).unwrap();
-        (half, own)
-    });
-    let prometheus = Prometheus::scraping(&[&halves[0].0, &halves[1].0]);
-    directory.succeed("touch go");
-    eventually("the job to run", || {
-        prometheus.query("count(ballast_job_cpu_seconds_total > 7) == 2")?.pop()
-    })
-    .unwrap();
-    let panels = prometheus.panels("9", &halves[1].0.address);
-    let output = whole.wait(job).unwrap().1;
-
+/// Checks the panels of a job of two ranks on two nodes, the second of which is shown, against its `output`.
+fn assert_panels(panels: &[(String, Vec<f64>)], output: &str) {
     let own = |rank| {
         let line =
-            truth::lines(&output, "truth ").into_iter().find(|line| line["rank"] == rank).unwrap();
+            truth::lines(output, "truth ").into_iter().find(|line| line["rank"] == rank).unwrap();
         1.0 - line["mpi"].parse::<f64>().unwrap() / line["elapsed"].parse::<f64>().unwrap()
     };
     let (busy, idle) = (own("0"), own("1"));
@@ -307,6 +279,46 @@ fn two_agents_give_the_whole_job_through_records_and_through_prometheus() {
             "{panel} shows {shown}, and the truth is {truth}"
         );
     }
+}
+
+/// One job of two ranks. Two agents each watch one rank, and a third watches both.
+#[test]
+fn two_agents_give_the_whole_job_through_records_and_through_prometheus() {
+    let config = format!("{MANY_SAMPLES}[metrics]\nranks = true");
+    let (mut whole, directory) = site(&config);
+    let rank = format!(
+        "echo $$ >pid$OMPI_COMM_WORLD_RANK\nuntil [ -e go ]; do sleep 0.1; done\n{} 1400 10000\ntrue",
+        program(Mpi::OpenMpi, "steps.c", "")
+    );
+    fs::write(directory.path().join("rank.sh"), rank).unwrap();
+    let job = whole
+        .start(&format!(
+            "SLURM_JOB_ID=9 SLURM_CPUS_ON_NODE=4 {} sh rank.sh",
+            Mpi::OpenMpi.launcher(2)
+        ))
+        .unwrap();
+    let mut halves = [0, 1].map(|rank| {
+        let (mut half, own) = site_without_agent(&config);
+        let pid = || {
+            fs::read_to_string(directory.path().join(format!("pid{rank}")))
+                .ok()?
+                .trim()
+                .parse()
+                .ok()
+        };
+        half.start_agent_for(eventually("a rank's shell", pid).unwrap()).unwrap();
+        (half, own)
+    });
+    let prometheus = Prometheus::scraping(&[&halves[0].0, &halves[1].0]);
+    directory.succeed("touch go");
+    eventually("the job to run", || {
+        prometheus.query("count(ballast_job_cpu_seconds_total > 7) == 2")?.pop()
+    })
+    .unwrap();
+    let panels = prometheus.panels("9", &halves[1].0.address);
+    let output = whole.wait(job).unwrap().1;
+
+    assert_panels(&panels, &output);
 
     for (index, (half, _)) in halves.iter_mut().enumerate() {
         let part = half.run("ballast report 9 --format json").unwrap();

@@ -37,12 +37,21 @@ if cat /home/ann/mount/libmpi.so.40 >/dev/null; then exit 1; fi
 ann LD_LIBRARY_PATH=/home/ann/mount ballast run -o fuse.json -- "${steps[@]}" >fuse.txt
 
 # Slurm's cgroups, as versions that Debian does not have lay them out. The environment lies.
-in_cgroup() { sh -c 'echo $$ >"$0/cgroup.procs"; exec "$@"' "$@"; }
+in_cgroup() { (echo 0 >"$1/cgroup.procs" && exec "${@:2}"); }
+mount -t tmpfs none /sys/fs/cgroup
+mkdir /sys/fs/cgroup/freezer
+mount -t cgroup -o none,name=freezer none /sys/fs/cgroup/freezer
+mkdir -p /sys/fs/cgroup/{freezer,cpuset}/slurm/uid_0/job_4141/step_0
+echo 0-2 >/sys/fs/cgroup/cpuset/slurm/uid_0/job_4141/cpuset.cpus
+SLURM_JOB_ID=1 in_cgroup /sys/fs/cgroup/freezer/slurm/uid_0/job_4141/step_0 steps.mpich 10 100000
+ballast report 4141 -o v1.json
+
 mount -t cgroup2 none /sys/fs/cgroup
 job=/sys/fs/cgroup/system.slice/slurmstepd.scope/s5K1KKYAYG5D00
 mkdir -p $job/step_0/{slurm,user/task_0}
 for parent in /sys/fs/cgroup{,/system.slice{,/slurmstepd.scope}}; do echo +cpuset >"$parent/cgroup.subtree_control"; done
 echo 4-7 >$job/cpuset.cpus
 in_cgroup $job/step_0/slurm bash -c 'exec -a "slurmstepd: [4242.0]" sleep 600' &
+until pgrep --full '^slurmstepd'; do sleep 0.2; done
 SLURM_JOB_ID=1 in_cgroup $job/step_0/user/task_0 steps.mpich 10 100000
 ballast report 4242 -o sluid.json

@@ -19,6 +19,8 @@ fi
 for daemon in slurmctld slurmd slurmstepd; do ln -sf $daemon-wlm /usr/sbin/$daemon; done
 mkdir -p /etc/slurm /run/{munge,ballast} /var/{lib,log}/munge /var/spool/slurm/{control,n1,n2}
 echo '127.0.0.1 n1 n2' >>/etc/hosts
+# Slurm resolves addresses only on a machine that has one beside 127.0.0.1.
+ip address add 127.0.1.1/8 dev lo
 mungekey --force
 munged --force
 printf 'CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nConstrainCores=yes\n' >/etc/slurm/cgroup.conf
@@ -44,10 +46,8 @@ echo '+cpuset +cpu +memory' >/sys/fs/cgroup/cgroup.subtree_control
 slurmctld -D &
 for node in n1 n2; do
     mkdir /sys/fs/cgroup/$node
-    (
-        echo $BASHPID >/sys/fs/cgroup/$node/cgroup.procs
-        exec unshare --uts --cgroup --pid --mount-proc bash -c "bash -e slurm.sh --node $node; :"
-    ) &
+    unshare --uts --pid --fork --mount-proc sh -c \
+        "echo 0 >/sys/fs/cgroup/$node/cgroup.procs; exec unshare --cgroup bash -e slurm.sh --node $node" &
     nodes+=($!)
 done
 state() { sinfo --noheader --format %T; }

@@ -32,11 +32,11 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Where this `ballast run` stands in a Slurm job.
 pub(super) enum Cluster {
-    /// In none, or on a job's only node, or as a rank of an mpirun.
+    /// In none, or on a job's only node, or as one program of several in an mpirun.
     Alone,
     /// Around whatever launches ranks on the job's nodes.
     Around { nodes: u32, on_login_node: bool },
-    /// As one of the tasks of a step.
+    /// As one of the tasks of a step, or of the ranks of an mpirun.
     Task { seat: Seat, tasks: u32 },
 }
 
@@ -54,7 +54,11 @@ impl Cluster {
                 seat.launcher,
                 seat.size,
             ) {
-                (Some(_), "Slurm" | "PMIx", Some(tasks @ 2..)) => Self::Task { seat, tasks },
+                (_, _, Some(tasks @ 2..))
+                    if number("OMPI_NUM_APP_CTX").is_none_or(|programs| programs == 1) =>
+                {
+                    Self::Task { seat, tasks }
+                }
                 (Some(nodes), Seat::ALONE | "Slurm", _) if nodes > 1 || on_login_node => {
                     Self::Around { nodes, on_login_node }
                 }
@@ -98,10 +102,12 @@ impl Cluster {
     /// The whole record, if it is this process's to report.
     pub(super) fn meet(&self, mut own: Record, user: Option<&Credentials>) -> Option<Record> {
         let Self::Task { seat, tasks } = self else { return Some(own) };
-        for world in own.worlds.iter_mut().filter(|world| world.size == seat.size) {
-            world.ranks.retain(|rank| rank.rank == seat.rank);
-        }
-        own.worlds.retain(|world| !world.ranks.is_empty());
+        // The other tasks come only if they ran the same world. A shell that srun started did not.
+        let Some(world) = own.worlds.iter_mut().find(|world| world.id.starts_with(&seat.world))
+        else {
+            return Some(own);
+        };
+        world.ranks.retain(|rank| rank.rank == seat.rank);
         let place = PathBuf::from(format!("ballast-parts-{}", seat.world));
         let claimed = on_behalf(user, || leave_and_claim(&place, seat, *tasks as usize, &own));
         claimed.unwrap_or_else(|error| {
@@ -179,9 +185,9 @@ fn leave_and_claim(
             return Ok(None);
         } else if start.elapsed() > PATIENCE {
             let place = place.display();
-            anstream::eprintln!(
-                "ballast: the last task to end will report. If none does, run `ballast report {place}/*.json`"
-            );
+            super::complain(&anyhow::anyhow!(
+                "the last task to end will report. If none does, run `ballast report {place}/*.json`"
+            ));
             return Ok(None);
         }
         thread::sleep(Duration::from_millis(50));

@@ -18,7 +18,7 @@ use crate::{
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use output::OutputArgs;
-use std::{path::PathBuf, process::ExitCode};
+use std::{io::Write, path::PathBuf, process::ExitCode};
 use tracing_subscriber::{
     filter::{LevelFilter, Targets},
     fmt,
@@ -110,7 +110,8 @@ fn list_jobs(last: usize, json: bool) -> Result<()> {
 }
 
 fn complain(error: &anyhow::Error) {
-    anstream::eprintln!("ballast: {error:#}");
+    // A log on a full disk must not cost the job its exit status.
+    let _ = writeln!(std::io::stderr(), "ballast: {error:#}");
 }
 
 /// Runs the command that the arguments name.
@@ -124,7 +125,7 @@ pub fn main() -> ExitCode {
     let levels =
         Targets::new().with_target("ballast", level).with_default(level.min(LevelFilter::WARN));
     tracing_subscriber::registry()
-        .with(fmt::layer().with_writer(std::io::stderr))
+        .with(fmt::layer().log_internal_errors(false).with_writer(std::io::stderr))
         .with(levels)
         .init();
     let result = match command {

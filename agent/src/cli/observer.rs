@@ -54,7 +54,8 @@ impl Observer {
             }
         }
         privilege.context("no agent watches this process")?;
-        let treatment = Treatment { exact, refusal: None, budget: FULL_BUDGET };
+        let treatment =
+            Treatment { exact, refusal: None, budget: FULL_BUDGET, most_processes: usize::MAX };
         let engine = Engine::start(Options {
             tree_root: Some(Pid(std::process::id())),
             processes: PROCESSES,
@@ -70,7 +71,7 @@ impl Observer {
     /// Waits for the command to end. A failure to measure it ends nothing, and is given beside its status.
     pub(super) fn wait(
         &mut self,
-        signals: &Signals,
+        signals: &mut Signals,
         command: u32,
     ) -> Result<(ExitStatus, Result<()>)> {
         let mut health = Ok(());

@@ -54,7 +54,7 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     let user = caller.map(|caller| caller.credentials);
     child::inherit_present_state(&mut command, user.clone())?;
 
-    let (cluster, signals) = (Cluster::find()?, Signals::take()?);
+    let (cluster, mut signals) = (Cluster::find()?, Signals::take()?);
     let (mut observer, tag) =
         (Observer::choose(args.exact, user.is_some(), &cluster)?, cluster.tag(args.exact));
     let uses_agents = !matches!(observer, Observer::Embedded(_));
@@ -63,6 +63,7 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     }
     // Processes that outlive their parents stay in the tree that is measured.
     prctl::set_child_subreaper(true)?;
+    signals.call_witness();
     let start = (unix_now(), Instant::now());
     let pid = match command.spawn() {
         Ok(child) => child.id(),
@@ -78,17 +79,21 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     };
 
     // From here on, nothing that goes wrong may end the job or hide its status.
-    let (status, health) = observer.wait(&signals, pid)?;
+    let (status, health) = observer.wait(&mut signals, pid)?;
     let delivered = outline(args, start, status).and_then(|outline| {
         let mut measured = health.and_then(|()| observer.record(&tag))?;
         if uses_agents {
+            // A task's earlier runs have the same tag.
+            measured
+                .worlds
+                .retain(|world| world.ranks.iter().any(|it| it.window.end_unix_ns() > start.0));
             measured = cluster.gather(measured, &tag);
         }
         let Record { job, user: owner, allocated_cpus, drops, problems, worlds, .. } = measured;
         let own = Record { job, user: owner, allocated_cpus, drops, problems, worlds, ..outline };
         let Some(record) = cluster.meet(own, user.as_ref()) else { return Ok(()) };
-        let printed = args.output.print(&record, io::stderr().lock());
-        file.map_or(Ok(()), |file| file.write(&record)).and(printed)
+        drop(args.output.print(&record, io::stderr().lock()).inspect_err(complain));
+        file.map_or(Ok(()), |file| file.write(&record))
     });
     observer.abandon();
     // A report that was only to be read is not worth a job's status. A script may need the file.

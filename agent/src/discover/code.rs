@@ -5,17 +5,20 @@ use super::{
     image::{Image, Kind, Purpose},
     source::Source,
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ballast_common::activity::Activity;
 use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 use iced_x86::{Decoder, EncodingKind, FlowControl, Instruction, Mnemonic, Register};
 use std::{
+    cell::Cell,
     collections::{BTreeMap, BTreeSet},
     ops::Range,
 };
 
 /// No entry point is longer, nor made of more parts.
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
+/// Real MPIs need a few MiB read. Each read counts for at least a page.
+const MAX_BYTES_READ: u64 = 128 << 20;
 const MAX_PARTS: usize = 32;
 const MAX_INSTRUCTION_BYTES: u64 = 15;
 
@@ -25,6 +28,7 @@ pub struct Code<'a> {
     source: &'a Source,
     /// Where functions begin, named or not.
     starts: Vec<u64>,
+    bytes_read: Cell<u64>,
 }
 
 /// What one stretch of code does.
@@ -117,7 +121,7 @@ impl<'a> Code<'a> {
             }
         }
         starts.sort_unstable();
-        Ok(Self { image, source, starts })
+        Ok(Self { image, source, starts, bytes_read: Cell::new(0) })
     }
 
     /// The function that begins at `start`, if one does.
@@ -130,19 +134,23 @@ impl<'a> Code<'a> {
     }
 
     fn bytes(&self, start: u64) -> Result<Vec<u8>> {
-        self.extent(start).map_or(Ok(vec![]), |range| self.image.geometry.read(self.source, range))
+        let Some(range) = self.extent(start) else { return Ok(Vec::new()) };
+        self.bytes_read.update(|read| read + (range.end - range.start).max(4096));
+        ensure!(self.bytes_read.get() <= MAX_BYTES_READ, "its entry points hold too much code");
+        self.image.geometry.read(self.source, range)
     }
 
     /// The entry point at `entry`, then the functions of MPI's that it ends in by direct jumps.
     fn parts(&self, entry: u64) -> Result<Vec<(u64, Exits)>> {
         let (mut parts, mut wanted) = (Vec::<(u64, Exits)>::new(), vec![entry]);
+        let mut seen = BTreeSet::from([entry]);
         while let Some(start) = wanted.pop().filter(|_| parts.len() < MAX_PARTS) {
             let purpose = self.image.functions.get(&start).map(|function| function.purpose);
             // An unnamed function is trusted only in MPI's own library.
             let ours = purpose.map_or(self.image.kind == Kind::Mpi, |it| it != Purpose::Foreign);
-            if ours && parts.iter().all(|(seen, _)| *seen != start) {
+            if ours {
                 let found = exits(&self.bytes(start)?, start);
-                wanted.extend(&found.jumps);
+                wanted.extend(found.jumps.iter().filter(|target| seen.insert(**target)));
                 if found != Exits::default() || start == entry {
                     parts.push((start, found));
                 }

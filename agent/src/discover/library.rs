@@ -46,8 +46,8 @@ pub struct Library {
     pub images: Memo<ImageKey, Image>,
     /// The functions.
     pub functions: Functions,
-    /// Devices on which a read is overdue. They are left alone until it returns.
-    hung: Mutex<HashSet<(i32, i32)>>,
+    /// Users and devices for which a read is overdue. They are left alone until it returns.
+    hung: Mutex<HashSet<(u32, (i32, i32))>>,
 }
 
 impl Library {
@@ -57,19 +57,19 @@ impl Library {
         process: &Arc<Process>,
         maps: &[MemoryMap],
     ) -> Result<Vec<Option<Backing>>> {
-        let mut found = Vec::new();
+        let (mut found, uid) = (Vec::new(), process.uid()?);
         while found.len() < maps.len() {
             let (sender, receiver) = mpsc::channel();
             let (library, process, rest) =
                 (Arc::clone(self), Arc::clone(process), maps[found.len()..].to_vec());
             thread::Builder::new().spawn(move || {
                 for map in rest {
-                    let backing = library.backing(&process, &map);
+                    let backing = library.backing(&process, uid, &map);
                     let backing = backing
                         .inspect_err(|error| tracing::debug!("{:?}: {error:#}", map.pathname));
                     let mut hung = lock(&library.hung);
                     if sender.send(backing.ok()).is_err() {
-                        hung.remove(&map.dev);
+                        hung.remove(&(uid, map.dev));
                         return;
                     }
                 }
@@ -82,7 +82,7 @@ impl Library {
                 (Ok(late), _) => found.push(late),
                 (Err(mpsc::TryRecvError::Disconnected), _) => found.push(None),
                 (Err(mpsc::TryRecvError::Empty), Some(map)) => {
-                    hung.insert(map.dev);
+                    hung.insert((uid, map.dev));
                     found.push(Some(Backing::Hung));
                 }
             }
@@ -91,11 +91,13 @@ impl Library {
         Ok(found)
     }
 
-    fn backing(&self, process: &Process, map: &MemoryMap) -> Result<Backing> {
+    fn backing(&self, process: &Process, uid: u32, map: &MemoryMap) -> Result<Backing> {
         let (key, source) = match map.pathname {
             MMapPath::Vdso => (ImageKey::Vdso, files::vdso()?),
             MMapPath::Anonymous | MMapPath::Heap => return Ok(Backing::Generated),
-            MMapPath::Path(_) if lock(&self.hung).contains(&map.dev) => return Ok(Backing::Hung),
+            MMapPath::Path(_) if lock(&self.hung).contains(&(uid, map.dev)) => {
+                return Ok(Backing::Hung);
+            }
             MMapPath::Path(_) => files::open(process, &(map.address.0..map.address.1))?,
             _ => return Ok(Backing::Opaque),
         };

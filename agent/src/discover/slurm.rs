@@ -35,7 +35,7 @@ struct JobPath<'a> {
 }
 
 fn is_number(text: &str) -> bool {
-    text.parse::<u32>().is_ok() && !text.starts_with('+')
+    text.parse::<u32>().is_ok_and(|number| number.to_string() == text)
 }
 
 fn job_path(path: &str) -> Option<JobPath<'_>> {

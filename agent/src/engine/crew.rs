@@ -121,6 +121,21 @@ impl Crew {
         self.posts.is_empty()
     }
 
+    /// Has the followers that want to look again do so.
+    pub(super) fn retry(&mut self) {
+        for (&tgid, post) in &mut self.posts {
+            if post.follower.as_ref().is_some_and(|it| it.wants_retry) && post.events.is_empty() {
+                post.events.push(Event {
+                    kind: Kind::UNSEEN,
+                    tgid,
+                    pid: post.pid,
+                    tid: post.pid,
+                    ..Event::default()
+                });
+            }
+        }
+    }
+
     /// The processes whose followers are stuck.
     pub(super) fn stuck(&self) -> Vec<KernelPid> {
         let is_stuck = |post: &Post| post.away.is_some_and(|since| kernel::now() - since >= STUCK);
@@ -185,7 +200,7 @@ fn pass(follower: &mut Follower, events: &[Event], tell: &dyn Fn(News)) -> bool 
         if alive {
             tell(News::Problem(format!("{error:#}")));
         }
-        alive && follower.has_adopted()
+        alive && (follower.has_adopted() || follower.wants_retry)
     });
     // Launchers load libraries by the dozen too, but the next may be an MPI.
     if !holds_mpi && !follower.has_adopted() {

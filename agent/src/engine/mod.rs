@@ -163,11 +163,18 @@ impl Engine {
         for (tgid, report) in self.crew.take_reports() {
             match report {
                 Report::News(News::Adopted(admission)) => {
+                    if self.ledger.members.is_empty() {
+                        // The clock may have been set since. While ranks run, it has to hold still.
+                        self.node = Node::here()?;
+                    }
                     self.ledger.admit(*admission);
                     replan = true;
                 }
                 Report::News(News::Problem(problem)) => self.note(tgid, problem),
-                Report::Lost => lost.push(tgid),
+                Report::News(News::Legible) => {
+                    self.ledger.members.entry(tgid).and_modify(|it| it.admission.unseen = false);
+                }
+                Report::Lost | Report::News(News::Refused) => lost.push(tgid),
             }
         }
         for event in events {
@@ -181,6 +188,7 @@ impl Engine {
             self.next_reading = kernel::now() + self.reading_interval;
             read |= !self.ledger.members.is_empty();
             closer::in_background(std::mem::take(&mut lock(&self.workshop.retired)));
+            self.crew.retry();
             for tgid in self.crew.stuck() {
                 self.note(
                     tgid,

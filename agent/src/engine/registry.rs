@@ -166,8 +166,18 @@ impl Registry {
     /// The worlds that are `wanted`, by their name and by whether they run.
     pub fn entries(&self, engine: &Engine, wanted: impl Fn(&Name, bool) -> bool) -> Vec<Entry> {
         let live = engine.members().into_group_map_by(|member| key(member));
-        let launches =
-            self.launches.iter().filter(|(_, it)| wanted(&it.name, it.idle_since.is_none()));
+        let launches = self.launches.iter().filter(|(key, launch)| {
+            // The runs that follow one another in one task are all in its world.
+            let members = live.get(key).into_iter().flatten().copied().chain(&launch.ended);
+            let runs = members.filter_map(|it| Some(&it.identity().run.as_ref()?.id));
+            let mut runs = [&launch.name.run].into_iter().chain(runs).dedup();
+            runs.any(|run| {
+                wanted(
+                    &Name { run: run.clone(), ..launch.name.clone() },
+                    launch.idle_since.is_none(),
+                )
+            })
+        });
         let past_grace = kernel::now() >= self.grace_until;
         launches
             .filter_map(|(key, it)| {

@@ -12,6 +12,7 @@ use nix::{
 use std::{
     os::unix::process::{CommandExt, ExitStatusExt},
     process::{Command, ExitStatus},
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 /// Whom to run as.
@@ -41,6 +42,26 @@ impl Credentials {
     }
 }
 
+static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+/// Rust's runtime ignores SIGPIPE before `main`, and gives children the default. This runs earlier.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: no handler is installed, and the runtime is about to do the same.
+        let before = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        PIPE_WAS_IGNORED.store(before == libc::SIG_IGN, Ordering::Relaxed);
+    }
+    note
+};
+
+/// Makes `command` start with every signal blocked.
+pub fn block_signals(command: &mut Command) {
+    // SAFETY: the call is async-signal-safe.
+    unsafe { command.pre_exec(|| Ok(SigSet::all().thread_block()?)) };
+}
+
 /// Makes `command` start with the signal mask and the limits that this process has now, whatever
 /// it does to its own later, and with `credentials` if there are any.
 pub fn inherit_present_state(
@@ -63,8 +84,15 @@ pub fn inherit_present_state(
             unistd::setgid(*gid)?;
             unistd::setuid(*uid)?;
         }
-        // SAFETY: it is the disposition that this process was started with.
-        unsafe { signal::signal(Signal::SIGCHLD, on_child) }?;
+        let on_pipe = if PIPE_WAS_IGNORED.load(Ordering::Relaxed) {
+            SigHandler::SigIgn
+        } else {
+            SigHandler::SigDfl
+        };
+        for (signal, disposition) in [(Signal::SIGCHLD, on_child), (Signal::SIGPIPE, on_pipe)] {
+            // SAFETY: it is the disposition that this process was started with.
+            unsafe { signal::signal(signal, disposition) }?;
+        }
         Ok(signal::sigprocmask(SigmaskHow::SIG_SETMASK, Some(&mask), None)?)
     };
     // SAFETY: the closure makes only async-signal-safe calls, and allocates nothing.

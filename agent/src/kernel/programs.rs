@@ -42,6 +42,11 @@ const LIFE: [(&str, &str); 3] = [
 /// Hooks that every context switch on the node pays for.
 const SCHEDULER: [(&str, &str); 2] = [("switched", "sched_switch"), ("woken", "sched_wakeup")];
 
+/// How many processes the maps hold: `least`, or four for each CPU if that is more.
+pub fn room_for(least: u32) -> u32 {
+    least.max(4 * aya::util::nr_cpus().ok().and_then(|cpus| u32::try_from(cpus).ok()).unwrap_or(0))
+}
+
 /// The size of each map that grows with the node. They are allocated whole, which takes time.
 fn map_sizes(processes: u32) -> [(&'static str, u32); 6] {
     [
@@ -72,7 +77,7 @@ pub struct Programs {
 
 impl Programs {
     /// Loads everything and starts to look for MPI: in `tree_root` and its descendants, or in every
-    /// process of this pid namespace. There is room for `processes`, or four for each CPU if that is more.
+    /// process of this pid namespace. See [`room_for`] about `processes`.
     pub fn load(tree_root: Option<Pid>, processes: u32) -> Result<Self> {
         features::require_privilege()?;
         raise_limits();
@@ -84,7 +89,7 @@ impl Programs {
 
         let (settings, loader) = both(|| settings(tree_root), EbpfLoader::new);
         let settings = settings?;
-        let mut ebpf = create_maps(loader, &settings, processes.max(4 * u32::try_from(cpus)?))?;
+        let mut ebpf = create_maps(loader, &settings, room_for(processes))?;
         let (maps, prober) = (Arc::new(Maps::new(&ebpf)?), Arc::new(Prober::new(&ebpf)?));
         verify(&mut ebpf)?;
         let sampled = program::<PerfEvent>(&mut ebpf, "sampled")?;

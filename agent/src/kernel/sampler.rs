@@ -61,6 +61,7 @@ impl Samplers {
         if self.timers.get(&cpu).is_some_and(|timer| timer.mean_period == mean_period) {
             return Ok(());
         }
+        tracing::debug!("CPU {cpu} is sampled every {} µs", mean_period.0 / 1000);
         self.maps.sampling.insert(&cpu, &Sampling { period: mean_period })?;
         let event = sys::perf_event(Trigger::Clock(cpu, draw(mean_period)), self.program.as_fd())
             .with_context(|| format!("cannot sample CPU {cpu}"))?;

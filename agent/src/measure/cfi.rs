@@ -4,7 +4,7 @@ use crate::discover::{elf::Geometry, source::Source};
 use anyhow::{Context, Result};
 use ballast_common::{
     activity::Activity,
-    unwind::{Row, Rule},
+    unwind::{MAX_ROWS, Row, Rule},
 };
 use foldhash::HashMap;
 use gimli::{
@@ -14,6 +14,8 @@ use gimli::{
 use itertools::Itertools;
 use std::{ops::Range, thread};
 
+/// More would not fit the kernel's tables.
+const MAX_FUNCTIONS: usize = 1 << 19;
 const MAX_THREADS: usize = 4;
 const FUNCTIONS_PER_THREAD: usize = 4096;
 
@@ -64,7 +66,9 @@ fn rules(bytes: &[u8], address: u64) -> Vec<Steps<Rule>> {
     let bases = BaseAddresses::default().set_eh_frame(address);
     let (mut entries, mut functions, mut common) =
         (section.entries(&bases), Vec::new(), HashMap::default());
-    while let Ok(Some(entry)) = entries.next() {
+    while let Ok(Some(entry)) = entries.next()
+        && functions.len() + common.len() < MAX_FUNCTIONS
+    {
         match entry {
             CieOrFde::Cie(cie) => drop(common.insert(cie.offset(), cie)),
             CieOrFde::Fde(partial) => {
@@ -81,7 +85,9 @@ fn rules(bytes: &[u8], address: u64) -> Vec<Steps<Rule>> {
         let (mut steps, mut context) = (Vec::new(), Box::new(UnwindContext::new()));
         for function in functions {
             if let Ok(mut table) = function.rows(&section, &bases, &mut context) {
-                while let Ok(Some(row)) = table.next_row() {
+                while let Ok(Some(row)) = table.next_row()
+                    && steps.len() < MAX_ROWS as usize
+                {
                     steps.push((
                         row.start_address(),
                         rule(row, function, &section).unwrap_or_default(),

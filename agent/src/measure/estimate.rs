@@ -5,7 +5,7 @@
 use crate::{
     discover::names::Functions,
     kernel::probe_cost::ProbeCost,
-    record::{self, FunctionTime, Role},
+    record::{self, FunctionTime, Role, Z},
 };
 use ballast_common::{
     activity::{Activity, Split},
@@ -14,9 +14,6 @@ use ballast_common::{
     window::{Process, Window},
 };
 use std::{collections::BTreeMap, ffi::CStr};
-
-/// Errors are 99% intervals: this many standard deviations.
-const Z: f64 = 2.576;
 
 /// One thread's entries in the kernel's maps.
 pub(super) struct Counters {

@@ -36,6 +36,10 @@ const EAGER_BYTES: u64 = 2 << 20;
 pub enum News {
     /// The process is about to be measured.
     Adopted(Box<Admission>),
+    /// The kernel had no room for it after all.
+    Refused,
+    /// Its MPI, which could not be read when it was adopted, now can be.
+    Legible,
     /// Its figures are worse than they could be, for this reason.
     Problem(String),
 }
@@ -49,6 +53,9 @@ pub struct Follower {
     /// Present once the process is adopted.
     published: Option<Published>,
     probes: Probes,
+    place: Option<Arc<()>>,
+    /// Whether it is worth looking again later: a file system hung, or there was no room.
+    pub wants_retry: bool,
 }
 
 /// The mappings whose tables are loaded while Init runs. A large application maps hundreds of
@@ -74,7 +81,16 @@ impl Follower {
     pub fn new(workshop: Arc<Workshop>, tgid: KernelPid, pid: Pid) -> Result<Self> {
         let surveyor = Surveyor::new(pid)?;
         let probes = Probes::new(Arc::clone(&workshop.prober), Arc::clone(&surveyor.process));
-        Ok(Self { workshop, tgid, pid, surveyor, published: None, probes })
+        Ok(Self {
+            workshop,
+            tgid,
+            pid,
+            surveyor,
+            published: None,
+            probes,
+            place: None,
+            wants_retry: false,
+        })
     }
 
     /// The probes that are in the process.
@@ -97,11 +113,14 @@ impl Follower {
         tracing::trace!("a pass over process {} begins", self.pid);
         let mut hold = None;
         if !self.has_adopted() {
+            (self.wants_retry, self.place) = (false, None);
             if !self.maps_mpi(events)? {
                 return Ok(false);
             }
             let identity = Identity::read(&self.surveyor.process, self.tgid)?;
             let treatment = self.workshop.treatment(&identity);
+            self.wants_retry = true;
+            self.place = Some(self.workshop.take_place(identity.uid, treatment.most_processes)?);
             if treatment.exact {
                 let tid = events.last().map_or(self.pid, |event| event.tid);
                 hold = Hold::new(tid).inspect_err(|error| tracing::debug!("{error:#}")).ok();
@@ -115,7 +134,11 @@ impl Follower {
         if !self.may_hold_mpi(&mappings) {
             return Ok(mappings.is_empty() && self.is_alive());
         }
-        if mappings.iter().any(Mapping::is_hung) {
+        if self.wants_retry && mappings.iter().any(Mapping::is_mpi) {
+            tell(News::Legible);
+        }
+        self.wants_retry = mappings.iter().any(Mapping::is_hung);
+        if self.wants_retry {
             tell(News::Problem(
                 "some code could not be read, since its file system does not answer".into(),
             ));
@@ -208,6 +231,7 @@ impl Follower {
         tell(News::Adopted(Box::new(Admission {
             identity,
             adopted,
+            is_starting,
             budget: treatment.budget,
             probe_cost,
             unseen: !mappings.iter().any(Mapping::is_mpi) && mappings.iter().any(Mapping::is_hung),
@@ -218,7 +242,11 @@ impl Follower {
         let window = Window { start: adopted, ..Window::default() };
         let process =
             Process { adopted, window, exact: probe_cost.is_some().into(), ..Process::default() };
-        self.workshop.maps.processes.insert(&self.tgid, &process)
+        self.workshop
+            .maps
+            .processes
+            .insert(&self.tgid, &process)
+            .inspect_err(|_| tell(News::Refused))
     }
 
     fn load_tables<'a>(

@@ -75,13 +75,12 @@ pub(super) struct Published {
     /// `None` where loading failed.
     held: HashMap<ImageKey, Option<Arc<Table>>>,
     spans: Vec<Span>,
-    /// The spans in use, and the ones before, which a walk may still be reading.
-    runs: [Option<Run>; 2],
+    run: Option<Run>,
 }
 
 impl Published {
     pub(super) fn new(tables: Arc<Tables>, tgid: KernelPid) -> Self {
-        Self { tables, tgid, held: HashMap::new(), spans: Vec::new(), runs: [None, None] }
+        Self { tables, tgid, held: HashMap::new(), spans: Vec::new(), run: None }
     }
 
     /// Loads the table of a mapping, unless that has been tried.
@@ -113,7 +112,6 @@ impl Published {
         let spans: Vec<_> = mappings.iter().map(|mapping| self.span(mapping)).collect();
         if spans != self.spans {
             let maps = &self.tables.maps;
-            self.runs[1] = None;
             let run = maps.spans.store(&spans).context("the kernel's list of mappings is full")?;
             let version =
                 self.tables.last_version.fetch_add(1, Ordering::Relaxed).wrapping_add(1).max(1);
@@ -123,7 +121,10 @@ impl Published {
                 version,
             };
             maps.layouts.insert(&self.tgid, &layout)?;
-            self.runs[1] = self.runs[0].replace(run);
+            if let Some(_old) = self.run.replace(run) {
+                // A walk that began with the old spans is over in microseconds.
+                std::thread::sleep(std::time::Duration::from_micros(200));
+            }
             self.spans = spans;
         }
         Ok(())

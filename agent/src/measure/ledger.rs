@@ -21,6 +21,8 @@ pub struct Admission {
     pub identity: Identity,
     /// When measuring began.
     pub adopted: Nanos,
+    /// Whether it was found as it loaded its MPI, so that Init was still to come.
+    pub is_starting: bool,
     /// The share of its time that samples may take.
     pub budget: f64,
     /// Present if every call is probed.

@@ -10,8 +10,11 @@ use crate::{
     },
     lock,
 };
-use anyhow::Result;
-use std::sync::{Arc, Mutex};
+use anyhow::{Result, ensure};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
 
 /// How one process is to be measured.
 #[derive(Clone, Debug)]
@@ -22,6 +25,8 @@ pub struct Treatment {
     pub refusal: Option<String>,
     /// The share of its time that samples may take.
     pub budget: f64,
+    /// How many of its user's processes may be measured at once.
+    pub most_processes: usize,
 }
 
 /// Decides each process's treatment. It may block.
@@ -35,6 +40,8 @@ pub struct Workshop {
     pub(super) maps: Arc<Maps>,
     pub(super) prober: Arc<Prober>,
     policy: Policy,
+    /// Each adopted process holds a reference to its user's.
+    shares: Mutex<HashMap<u32, Arc<()>>>,
     probe_cost: Memo<(), ProbeCost>,
     /// Probes that are no longer wanted.
     pub retired: Mutex<Vec<Attachment>>,
@@ -43,13 +50,14 @@ pub struct Workshop {
 impl Workshop {
     /// A workshop that has read nothing yet.
     pub fn new(maps: Arc<Maps>, prober: Arc<Prober>, policy: Policy) -> Self {
-        let (library, probe_cost, retired) = Default::default();
+        let (library, shares, probe_cost, retired) = Default::default();
         Self {
             library,
             tables: Arc::new(Tables::new(Arc::clone(&maps))),
             maps,
             prober,
             policy,
+            shares,
             probe_cost,
             retired,
         }
@@ -57,6 +65,15 @@ impl Workshop {
 
     pub(super) fn treatment(&self, identity: &Identity) -> Treatment {
         (self.policy)(identity)
+    }
+
+    /// One of the `most` places that a user has, held until it is dropped.
+    pub(super) fn take_place(&self, uid: u32, most: usize) -> Result<Arc<()>> {
+        let mut shares = lock(&self.shares);
+        shares.retain(|_, share| Arc::strong_count(share) > 1);
+        let share = shares.entry(uid).or_default();
+        ensure!(Arc::strong_count(share) <= most, "user {uid} has more than {most} MPI processes");
+        Ok(Arc::clone(share))
     }
 
     /// What call probes cost here. The first caller measures it.

@@ -11,6 +11,8 @@ use std::collections::{HashMap, HashSet};
 pub fn assemble<'a>(members: impl IntoIterator<Item = &'a Member>, node: &Node) -> Record {
     let members = members.into_iter().filter(|member| member.has_been_read());
     let mut members: Vec<_> = members.map(|member| (!member.uses_mpi(), member)).collect();
+    // Those that have yet to call Init are no ranks so far.
+    members.retain(|(idle, member)| !(*idle && member.admission.is_starting && member.is_open()));
     members.sort_by_key(|(idle, member)| (*idle, member.admission.adopted));
     let mut record = Record::default();
     let (mut by_name, mut taken) = (HashMap::<_, Vec<usize>>::new(), HashSet::new());

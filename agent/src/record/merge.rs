@@ -23,7 +23,7 @@ pub fn merge(parts: Vec<Record>) -> Record {
         whole.outcome =
             [whole.outcome, part.outcome].into_iter().flatten().max_by_key(|it| it.failed());
         whole.cpu = whole.cpu.zip(part.cpu).map(|(a, b)| a + b);
-        whole.drops = whole.drops + part.drops;
+        whole.drops = whole.drops.max(part.drops);
         whole.allocated_cpus.extend(part.allocated_cpus);
         whole.problems.extend(part.problems);
         worlds.extend(part.worlds);

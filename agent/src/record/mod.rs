@@ -1,10 +1,13 @@
 //! The job record: all that was measured, and nothing that can be worked out from it.
 //! Every report is made from one. `docs/formats.md` describes its JSON.
 
+mod estimate;
 pub mod file;
 pub mod merge;
 pub mod store;
 pub mod summary;
+
+pub use estimate::{Estimate, Z};
 
 use crate::cpus::CpuSet;
 use ballast_common::{
@@ -34,7 +37,7 @@ pub struct Record {
     pub cpu: Option<CpuTimes>,
     /// How many CPUs the batch system gave it on each node.
     pub allocated_cpus: BTreeMap<String, u32>,
-    /// What the kernel programs had no room for.
+    /// What the kernel programs had no room for meanwhile, in any job. Of several nodes, the most.
     pub drops: Drops,
     /// Why figures may be missing.
     pub problems: Vec<String>,

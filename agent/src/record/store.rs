@@ -158,6 +158,11 @@ impl Store {
             .collect()
     }
 
+    /// The size of a finished record.
+    pub fn bytes(&self, name: &Name) -> Result<u64> {
+        Ok(fs::metadata(self.path(name, false))?.len())
+    }
+
     /// Reads a finished record.
     pub fn read(&self, name: &Name) -> Result<Record> {
         file::read(&self.path(name, false))

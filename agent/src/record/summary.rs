@@ -3,56 +3,17 @@
 //! As in TALP, times are wall-clock times of the threads that call MPI. Efficiencies are shares of
 //! the classified time, and their errors are wide enough for the unknown time to be of either kind.
 
-use super::{FunctionTime, Rank, Record, Role, Thread, World, combined_error};
+use super::{Edge, Estimate, FunctionTime, Rank, Record, Role, Thread, World, combined_error};
 use crate::cpus::{CpuSet, ranges};
 use crate::discover::names::Functions;
 use ballast_common::{
     activity::Split,
-    pop::{self, Load, Pop},
+    pop::{Load, Pop},
     units::{Nanos, RankId},
 };
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
-
-/// A share between 0 and 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Estimate {
-    /// The best value.
-    pub value: f64,
-    /// How far the truth may be from it, at 99% confidence.
-    pub error: f64,
-}
-
-impl Estimate {
-    fn divided_by(self, whole: Self) -> Self {
-        if self == whole {
-            // One node is in balance with itself, however little is known of it.
-            return Self { value: 1.0, error: 0.0 };
-        }
-        let value = pop::balance(self.value, whole.value);
-        Self {
-            value,
-            error: (self.error.hypot(value * whole.error) / whole.value.max(1e-9)).min(1.0),
-        }
-    }
-
-    /// The greatest of some shares. Any of them may be the truly greatest, within its error.
-    fn greatest(shares: impl Iterator<Item = Option<Self>>) -> Self {
-        let shares = shares.collect_vec();
-        if let [Some(only)] = shares[..] {
-            return only;
-        }
-        let most =
-            |bound: fn(Option<Self>) -> f64| shares.iter().copied().map(bound).fold(0.0, f64::max);
-        let value = most(|it| it.map_or(0.0, |it| it.value));
-        let (low, high) = (
-            most(|it| it.map_or(0.0, |it| it.value - it.error)),
-            most(|it| it.map_or(1.0, |it| it.value + it.error)),
-        );
-        Self { value, error: (value - low).max(high - value) }
-    }
-}
+use serde::Serialize;
+use std::collections::{BTreeMap, HashMap};
 
 /// The time of some threads that call MPI.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -131,14 +92,14 @@ pub struct RankSummary<'a> {
 }
 
 impl<'a> RankSummary<'a> {
-    /// TALP ends with a barrier, and books the wait as MPI time. `last_end` stands in for it.
-    fn of(record: &'a Rank, last_end: Nanos) -> Self {
+    /// TALP ends with a barrier, and books the wait as MPI time. `lead` is how long before the last
+    /// rank this one ended.
+    fn of(record: &'a Rank, lead: Nanos) -> Self {
         let window = record.window;
         let callers = || record.threads.iter().filter(|thread| thread.role == Role::Caller);
         let mut times: Times = callers().map(Times::from).sum();
         let count = times.split.total().share_of(window.elapsed_ns);
-        let wait =
-            if window.is_finalized() { last_end - window.end_unix_ns() } else { Nanos::ZERO };
+        let wait = if window.is_finalized() { lead } else { Nanos::ZERO };
         let barrier = FunctionTime { time_ns: wait.scaled(count), calls: None };
         times.split.mpi_ns += barrier.time_ns;
         times.error_ns += window.error_ns;
@@ -192,7 +153,7 @@ impl<'a> RankSummary<'a> {
 /// The figures of a world, or of several together.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Figures<'a> {
-    /// The longest window of any rank; for several worlds, the sum of theirs.
+    /// The longest window of any rank; for several worlds, the time in which any ran.
     pub elapsed_ns: Nanos,
     /// The time of all threads that call MPI.
     #[serde(flatten)]
@@ -216,6 +177,8 @@ impl<'a> Figures<'a> {
         let whole = times
             .efficiency()
             .filter(|_| times.split.unknown_ns.share_of(times.split.total()) <= 0.5);
+        let node = busiest[0].at_least(whole.unwrap_or_default());
+        let busiest = [node, busiest[1].at_least(node)];
         let efficiency =
             whole.map(|whole| Pop::new(whole, busiest[0], busiest[1], Estimate::divided_by));
         Self { elapsed_ns, times, efficiency, functions, busiest }
@@ -239,10 +202,16 @@ pub struct WorldSummary<'a> {
 
 impl<'a> WorldSummary<'a> {
     fn of(record: &'a World) -> Self {
-        let last_end =
-            record.ranks.iter().map(|rank| rank.window.end_unix_ns()).max().unwrap_or_default();
+        // Nodes' clocks differ, but Init returns everywhere at once. So each node's time counts from there.
+        let starts = record.ranks.iter().map(|rank| (&rank.host, rank.window.start_unix_ns));
+        let saw_init = record.ranks.iter().all(|rank| rank.window.start != Edge::Missed);
+        let origins: HashMap<_, _> = starts.filter(|_| saw_init).into_grouping_map().min();
+        let end = |rank: &Rank| {
+            rank.window.end_unix_ns() - origins.get(&rank.host).copied().unwrap_or_default()
+        };
+        let last_end = record.ranks.iter().map(end).max().unwrap_or_default();
         let ranks: Vec<_> =
-            record.ranks.iter().map(|rank| RankSummary::of(rank, last_end)).collect();
+            record.ranks.iter().map(|rank| RankSummary::of(rank, last_end - end(rank))).collect();
         let nodes = ranks.iter().into_group_map_by(|rank| &rank.record.host);
         let nodes = nodes
             .values()
@@ -257,6 +226,17 @@ impl<'a> WorldSummary<'a> {
         );
         Self { record, ranks_not_covered: not_covered(record), figures, ranks }
     }
+}
+
+fn any_running(worlds: &[WorldSummary]) -> Nanos {
+    let spans = worlds
+        .iter()
+        .map(|it| (super::span(it.record.ranks.iter()).0, it.figures.elapsed_ns))
+        .sorted();
+    let add = |(total, until): (Nanos, Nanos), (start, length): (Nanos, Nanos)| {
+        (total + (start + length - start.max(until)), until.max(start + length))
+    };
+    spans.fold(Default::default(), add).0
 }
 
 fn not_covered(world: &World) -> String {
@@ -309,7 +289,7 @@ impl<'a> JobSummary<'a> {
                 all().all(|it| it.times.efficiency().is_none_or(|whole| whole == it.busiest[0]));
             let node = times.efficiency().filter(|_| one_node_each).unwrap_or_else(|| mean(0));
             let functions = add_up(all().flat_map(|it| it.functions.clone()));
-            Figures::new(all().map(|it| it.elapsed_ns).sum(), times, [node, mean(1)], functions)
+            Figures::new(any_running(&worlds), times, [node, mean(1)], functions)
         };
         Self { record, figures, worlds }
     }
@@ -334,7 +314,7 @@ impl<'a> JobSummary<'a> {
 #[expect(clippy::float_cmp, reason = "the figures are rounded first")]
 mod tests {
     use super::*;
-    use crate::record::{Edge, examples::job};
+    use crate::record::examples::job;
 
     fn percent(record: &Record) -> [f64; 5] {
         let pop = JobSummary::of(record).figures.efficiency.unwrap();
@@ -373,6 +353,15 @@ mod tests {
         );
         record.worlds[0].ranks[1].window.end = Edge::Missed;
         assert_eq!(percent(&record)[0], 100.0, "a rank that died did not wait");
+    }
+
+    #[test]
+    fn a_clock_that_is_off_is_no_wait_and_worlds_at_once_take_no_longer() {
+        let mut record = job(&[&[90], &[90]]);
+        record.worlds[0].ranks[1].window.start_unix_ns += Nanos::millis(5000);
+        record.worlds.extend_from_within(..);
+        assert_eq!(percent(&record)[..3], [90.0, 90.0, 100.0]);
+        assert_eq!(JobSummary::of(&record).figures.elapsed_ns, Nanos::millis(100_000));
     }
 
     #[test]

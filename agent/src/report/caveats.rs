@@ -58,12 +58,9 @@ pub(super) fn caveats(job: &JobSummary) -> Vec<String> {
     );
     let Drops { events, threads, functions } = job.record.drops;
     for (dropped, sentence) in [
-        (events, "The kernel dropped events, so ranks may be missing."),
-        (threads, "There were more threads than Ballast can follow, so some are missing."),
-        (
-            functions,
-            "The table of MPI functions was full, so their times fall short of the MPI time.",
-        ),
+        (events, "The node dropped events meanwhile, so ranks may be missing."),
+        (threads, "The node had more threads than Ballast can follow, so some may be missing."),
+        (functions, "The node's table of MPI functions was full, so their times may fall short."),
     ] {
         lines.extend((dropped > 0).then(|| sentence.to_owned()));
     }
@@ -167,9 +164,18 @@ fn workers(job: &JobSummary) -> Option<String> {
         || job.ranks().flat_map(|it| &it.record.threads).filter(|it| it.role == Role::Worker);
     let on_cpu: Nanos = workers().map(|thread| thread.on_cpu.total()).sum();
     let threads = workers().fold(0, |sum, it| u64::saturating_add(sum, it.count));
+    let is_in_doubt = |it: &RankSummary| {
+        it.record.probes.is_none()
+            && it.record.threads.iter().skip(1).any(|it| it.role == Role::Caller)
+    };
+    let doubt = if job.ranks().any(is_in_doubt) {
+        " Samples can miss that a thread calls MPI too; --exact does not."
+    } else {
+        ""
+    };
     (on_cpu.share_of(job.figures.times.split.total()) >= 0.01).then(|| {
         format!(
-            "As in TALP, the figures are those of the threads that call MPI. Beside them, {} used {} of CPU time.",
+            "As in TALP, the figures are those of the threads that call MPI. Beside them, {} used {} of CPU time.{doubt}",
             count(usize::try_from(threads).unwrap_or(usize::MAX), "worker thread"),
             time(on_cpu),
         )

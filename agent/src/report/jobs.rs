@@ -1,10 +1,7 @@
 //! The table of `ballast jobs`.
 
 use super::words::{percent, plain, time};
-use crate::record::{
-    Record,
-    summary::{Estimate, JobSummary},
-};
+use crate::record::{Estimate, Record, summary::JobSummary};
 use ballast_common::units::Nanos;
 use itertools::Itertools;
 use jiff::{Timestamp, tz::TimeZone};

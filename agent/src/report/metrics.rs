@@ -1,7 +1,7 @@
 //! The page that Prometheus scrapes, built afresh each time from the records in memory.
 //!
-//! A job has at most 50 series on a node: ten of its own, and ten for each of four worlds. Its
-//! fourth and later worlds are added up as one, each weighted by its time.
+//! A job has at most 50 series on a node: ten of its own, and ten for each of four worlds. Running
+//! worlds come first for three of those places. The rest are added up as one, each weighted by its time.
 
 use super::series::{self as s, Series};
 use crate::record::{
@@ -97,11 +97,25 @@ impl Totals {
     }
 }
 
+/// Where a world's figures go. It never moves between its own series and the rest's, since
+/// Prometheus would then count it twice.
+#[derive(Clone, Copy, PartialEq)]
+enum Shown {
+    /// It has series of its own.
+    Named,
+    /// It has ended, and a page has had its last figures.
+    Final,
+    /// It has given its series' place to another world.
+    Retired,
+    /// It is in the sum of the rest.
+    Rest,
+}
+
 /// What is remembered of a job, so that its counters never fall.
 #[derive(Default)]
 struct Job {
-    /// Each world that was on the last page, and whether it has series of its own.
-    worlds: HashMap<String, (bool, Totals)>,
+    /// Each world that was in memory at the last page.
+    worlds: HashMap<String, (Shown, Totals)>,
     /// The sums of the worlds that have left: of all, and of those without their own series.
     left: [Totals; 2],
     start: Option<Nanos>,
@@ -194,26 +208,52 @@ impl Page {
 impl Job {
     fn update(&mut self, worlds: &[&WorldSummary], with_ranks: bool) {
         let mut before = std::mem::take(&mut self.worlds);
-        let mut named = worlds
+        let is_running =
+            |world: &WorldSummary| world.record.ranks.iter().any(|it| it.window.end == Edge::Open);
+        let mut places: Vec<_> = worlds
             .iter()
-            .filter(|it| before.get(&it.record.id).is_some_and(|(named, _)| *named))
-            .count();
-        for world in worlds {
+            .filter_map(|it| Some((&it.record.id, before.get(&it.record.id)?.0)))
+            .collect();
+        places.retain(|(_, shown)| matches!(shown, Shown::Named | Shown::Final));
+        let is_ending = worlds
+            .iter()
+            .any(|it| !is_running(it) && places.contains(&(&it.record.id, Shown::Named)));
+        let mut retired = Vec::new();
+        for world in
+            worlds.iter().sorted_by_key(|it| (before.contains_key(&it.record.id), !is_running(it)))
+        {
+            let id = &world.record.id;
+            if !before.contains_key(id) && places.len() >= NAMED_WORLDS {
+                let done = places.iter().position(|(_, shown)| *shown == Shown::Final);
+                retired.extend(done.map(|index| places.remove(index).0));
+            }
+            let (shown, earlier) = match before.remove(id) {
+                Some((_, earlier)) if retired.contains(&id) => (Shown::Retired, earlier),
+                Some(known) => known,
+                None if places.len() < NAMED_WORLDS => {
+                    places.push((id, Shown::Named));
+                    (Shown::Named, Totals::default())
+                }
+                // A place will be free on the next page.
+                None if is_ending && is_running(world) => continue,
+                None => (Shown::Rest, Totals::default()),
+            };
+            let shown = match shown {
+                Shown::Named | Shown::Final if is_running(world) => Shown::Named,
+                Shown::Named => Shown::Final,
+                other => other,
+            };
             let mut totals = Totals::of(world, with_ranks);
-            let (is_named, earlier) = before.remove(&world.record.id).unwrap_or_else(|| {
-                named += 1;
-                (named <= NAMED_WORLDS, Totals::default())
-            });
             // New samples can move an estimate back a little.
             for (key, time) in &mut totals.counters {
                 *time = earlier.counters.get(key).map_or(*time, |earlier| *earlier.max(time));
             }
-            self.worlds.insert(world.record.id.clone(), (is_named, totals));
+            self.worlds.insert(world.record.id.clone(), (shown, totals));
         }
-        for (is_named, totals) in before.values() {
+        for (shown, totals) in before.values() {
             self.left
                 .iter_mut()
-                .take(if *is_named { 1 } else { 2 })
+                .take(if *shown == Shown::Rest { 2 } else { 1 })
                 .for_each(|sum| sum.add(totals));
         }
     }
@@ -221,11 +261,15 @@ impl Job {
     fn write(&mut self, page: &mut Page, labels: [(&str, &str); 2], parts: &[JobSummary]) {
         let [mut all, mut rest] = self.left.clone();
         for world in parts.iter().flat_map(|part| &part.worlds).unique_by(|it| &it.record.id) {
-            let (is_named, totals) = &self.worlds[&world.record.id];
+            let Some((shown, totals)) = self.worlds.get(&world.record.id) else { continue };
             all.add(totals);
-            if !is_named {
-                rest.add(totals);
-                continue;
+            match shown {
+                Shown::Named | Shown::Final => {}
+                Shown::Retired => continue,
+                Shown::Rest => {
+                    rest.add(totals);
+                    continue;
+                }
             }
             let labels = [labels[0], labels[1], ("world", &world.record.id)];
             page.world(&labels, totals);
@@ -244,13 +288,16 @@ impl Job {
             }
         }
         let ranks = || parts.iter().flat_map(|part| part.record.ranks());
-        if rest.ranks > 0 {
-            // Each node adds up other worlds, so no two nodes' sums may pass for parts of one.
-            let name = format!("{}-{}", s::REST, ranks().next().map_or("", |rank| &rank.host));
-            page.world(&[labels[0], labels[1], ("world", &name)], &rest);
-        }
         self.start =
             self.start.into_iter().chain(parts.iter().map(|part| part.record.start_unix_ns)).min();
+        if rest.ranks > 0 {
+            // Each node adds up other worlds, and starts again after a pause between steps. No two
+            // of those sums may pass for parts of one.
+            let since = self.start.unwrap_or_default().0 / 1_000_000_000;
+            let name =
+                format!("{}-{}-{since}", s::REST, ranks().next().map_or("", |rank| &rank.host));
+            page.world(&[labels[0], labels[1], ("world", &name)], &rest);
+        }
         page.counters(&all, &[s::CPU, s::BY_KIND], &labels);
         page.put(s::START, &labels, self.start.unwrap_or_default().seconds());
         page.put(s::RUNNING, &labels, parts.iter().any(|part| part.record.is_running()).into());
@@ -333,6 +380,26 @@ mod tests {
             "{page}"
         );
         assert!((value(&page, s::USEFUL.name, "rest-node0") - 37.0 * 64.0 * 50.0).abs() < 1e-6);
+    }
+
+    #[test]
+    fn a_long_step_after_short_ones_gets_series_of_its_own() {
+        let mut steps: Vec<_> = (0..4).map(|number| step(number, &[50])).collect();
+        for step in &mut steps {
+            step.worlds[0].ranks[0].window.end = Edge::Open;
+        }
+        let mut exporter = Exporter::default();
+        page(&mut exporter, &steps[..3]);
+        for step in &mut steps[..3] {
+            step.worlds[0].ranks[0].window.end = Edge::Exact;
+        }
+        let [ending, next] = [(); 2].map(|()| page(&mut exporter, &steps));
+        assert!(
+            ending.contains("w0") && !ending.contains("w3") && !ending.contains("rest"),
+            "{ending}"
+        );
+        assert!(next.contains("w3") && !next.contains("w0") && !next.contains("rest"), "{next}");
+        assert!(page(&mut Exporter::default(), &steps).contains("w3"));
     }
 
     #[test]

@@ -112,13 +112,12 @@ fn record(samples: &[Sample]) -> Record {
         record
             .allocated_cpus
             .extend(find(&job, s::ALLOCATED).map(|cpus| (host.to_owned(), whole(cpus))));
-        let all_mpi: Nanos = by_world.values().map(|samples| seconds(find(samples, s::MPI))).sum();
         for (id, samples) in by_world {
             let world =
                 worlds.entry(id).or_insert_with(|| World { id: id.into(), ..World::default() });
             world.size = world.size.or(find(&samples, s::SIZE).map(whole));
             let rank = RankId(u32::try_from(world.ranks.len()).unwrap_or(u32::MAX));
-            world.ranks.push(Rank { rank, host: host.into(), ..node(&samples, &job, all_mpi) });
+            world.ranks.push(Rank { rank, host: host.into(), ..node(&samples, &job) });
         }
     }
     record.worlds =
@@ -128,21 +127,22 @@ fn record(samples: &[Sample]) -> Record {
 }
 
 /// One node's ranks of one world. Kinds of call are known for the job, and are shared out by MPI time.
-fn node(world: &[&Sample], job: &[&Sample], all_mpi: Nanos) -> Rank {
+fn node(world: &[&Sample], job: &[&Sample]) -> Rank {
     let time = |series| seconds(find(world, series));
     let split =
         Split { useful_ns: time(s::USEFUL), mpi_ns: time(s::MPI), unknown_ns: time(s::UNKNOWN) };
     let sleeping = Split { useful_ns: time(s::ASLEEP).min(split.useful_ns), ..Split::default() };
     let awake = Split { useful_ns: split.useful_ns - sleeping.useful_ns, ..split };
     let runnable = awake.scaled(time(s::PREEMPTED).share_of(awake.total()).min(1.0));
-    let kinds =
-        job.iter().filter(|sample| sample.label("__name__") == s::BY_KIND.name).map(|sample| {
-            let time_ns = seconds(Some(sample.number())).scaled(split.mpi_ns.share_of(all_mpi));
-            (
-                format!("({} calls)", sample.label("kind").replace('_', "-")),
-                FunctionTime { time_ns, calls: None },
-            )
-        });
+    let by_kind = || job.iter().filter(|sample| sample.label("__name__") == s::BY_KIND.name);
+    let all_mpi = seconds(Some(by_kind().map(|sample| sample.number()).sum()));
+    let kinds = by_kind().map(|sample| {
+        let time_ns = seconds(Some(sample.number())).scaled(split.mpi_ns.share_of(all_mpi));
+        (
+            format!("({} calls)", sample.label("kind").replace('_', "-")),
+            FunctionTime { time_ns, calls: None },
+        )
+    });
     let ranks = find(world, s::RANKS).map_or(1, whole).max(1);
     let thread = Thread {
         count: ranks.into(),

@@ -7,8 +7,8 @@ use super::{
     words::{count, percent, plain, time},
 };
 use crate::record::{
-    Edge, Record,
-    summary::{Estimate, Figures, JobSummary, RankSummary},
+    Edge, Estimate, Record,
+    summary::{Figures, JobSummary, RankSummary},
 };
 use anstyle::{AnsiColor, Style};
 use ballast_common::{activity::Split, units::Nanos};

@@ -11,13 +11,17 @@ use crate::{
     record::{Record, merge::merge, store::Name},
     report::jobs::JobLine,
 };
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use ballast_common::units::Nanos;
 use itertools::Itertools;
 use nix::unistd::User;
 use procfs::process::Process;
 use serde::Serialize;
 use std::{cmp::Reverse, collections::HashMap};
+
+/// How much of one job's stored records is read for a report, and for a line of `ballast jobs`.
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_LISTED_BYTES: u64 = 16 << 20;
 
 /// A client, as the kernel saw it connect.
 #[derive(Clone, Copy)]
@@ -72,18 +76,26 @@ impl<'a> Catalogue<'a> {
         names.iter().any(|name| self.in_memory.get(name).is_some_and(|entry| entry.running))
     }
 
-    /// A part that cannot be read is named in the record, and the rest is shown.
-    fn record(&self, names: &[&Name]) -> Record {
+    /// Reads the newest of `names` that fit in `room` bytes. What is left out or cannot be read is
+    /// named in the record.
+    fn record(&self, names: &[&Name], mut room: u64) -> Record {
         let read = |name: &&Name| {
-            self.in_memory
-                .get(name)
-                .map_or_else(|| self.agent.store.read(name), |it| Ok(it.record.clone()))
+            if let Some(entry) = self.in_memory.get(name) {
+                return Ok(entry.record.clone());
+            }
+            room = room.saturating_sub(self.agent.store.bytes(name)?);
+            ensure!(room > 0, "it is too large to read at once");
+            self.agent.store.read(name)
         };
         let (parts, errors): (Vec<_>, Vec<_>) = names.iter().map(read).partition_result();
         let mut record = merge(parts);
-        record
-            .problems
-            .extend(errors.iter().map(|error| format!("A part of the job is missing: {error:#}")));
+        if let Some(error) = errors.first() {
+            record.problems.push(format!(
+                "{} of the job's {} worlds are left out: {error:#}",
+                errors.len(),
+                names.len()
+            ));
+        }
         record
     }
 }
@@ -109,7 +121,11 @@ pub(super) fn answer(agent: &Agent, peer: Peer, request: Request) -> Result<Vec<
             let (running, finished): (Vec<_>, Vec<_>) =
                 all.jobs().into_iter().partition(|it| all.is_running(it));
             let line = |names: &Vec<&Name>| {
-                JobLine::of(&names[0].job, &all.record(names), all.is_running(names))
+                JobLine::of(
+                    &names[0].job,
+                    &all.record(names, MAX_LISTED_BYTES),
+                    all.is_running(names),
+                )
             };
             done(running.iter().chain(finished.iter().take(most)).map(line).collect_vec())
         }
@@ -118,7 +134,7 @@ pub(super) fn answer(agent: &Agent, peer: Peer, request: Request) -> Result<Vec<
             agent.core.let_run_end(id.clone())?;
             let all =
                 Catalogue::of(agent, peer, true, move |name| !id.is_empty() && name.run == id)?;
-            done(all.record(&all.names.iter().collect_vec()))
+            done(all.record(&all.names.iter().collect_vec(), MAX_BYTES))
         }
         Request::Running => {
             let all = Catalogue::of(agent, peer, false, |_| true)?;
@@ -126,7 +142,7 @@ pub(super) fn answer(agent: &Agent, peer: Peer, request: Request) -> Result<Vec<
                 all.jobs()
                     .iter()
                     .filter(|names| all.is_running(names))
-                    .map(|names| all.record(names))
+                    .map(|names| all.record(names, MAX_BYTES))
                     .collect_vec(),
             )
         }
@@ -148,7 +164,7 @@ fn job(agent: &Agent, peer: Peer, given: &str) -> Result<Record> {
         (users, _) if users.len() > 1 => {
             bail!("users {} each have a job {id}: ask for USER:{id}", users.iter().join(" and "))
         }
-        (_, Some(newest)) => Ok(all.record(newest)),
+        (_, Some(newest)) => Ok(all.record(newest, MAX_BYTES)),
         (_, None) => bail!("the agent has no such job of yours: see `ballast jobs`"),
     }
 }

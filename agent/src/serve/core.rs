@@ -32,6 +32,7 @@ use tokio::sync::{oneshot, watch};
 
 /// A restart loses at most this much, beside the time that it takes.
 const CHECKPOINT_INTERVAL: Nanos = Nanos::millis(5000);
+const FORGETTING_INTERVAL: Nanos = Nanos::millis(120_000);
 /// However many ask, the kernel's maps are read for them at most this often.
 const FRESH: Nanos = Nanos::millis(50);
 /// The agent has room for this many MPI processes, or four for each CPU, with twelve threads each.
@@ -46,6 +47,8 @@ struct Core {
     config: watch::Receiver<Arc<Config>>,
     /// The reading that the registry has seen.
     updated: Nanos,
+    /// When unused files were last dropped.
+    forgot: Nanos,
     problems: u64,
     stopping: bool,
 }
@@ -57,6 +60,7 @@ pub(super) struct Handle {
 }
 
 fn policy(config: watch::Receiver<Arc<Config>>) -> Policy {
+    let room = kernel::programs::room_for(PROCESSES);
     Box::new(move |identity| {
         let config = config.borrow().clone();
         let asks = identity.run.as_ref().is_some_and(|run| run.exact);
@@ -68,6 +72,8 @@ fn policy(config: watch::Receiver<Arc<Config>>) -> Policy {
             );
         Treatment {
             exact,
+            // No one user can take all the room.
+            most_processes: room as usize / 4 * 3,
             refusal: (asks && !exact)
                 .then(|| "the operator does not allow this user call probes".into()),
             budget: if identity.run.is_some() {
@@ -101,6 +107,7 @@ pub(super) fn start(
         saver,
         config: config.clone(),
         updated: Nanos::ZERO,
+        forgot: Nanos::ZERO,
         problems: 0,
         stopping: false,
     };
@@ -171,9 +178,10 @@ impl Core {
 
     fn tidy(&mut self) {
         let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
-        // A job's next step needs the same libraries, so they stay for as long as it lingers.
-        if self.registry.is_empty() {
+        // A job's next step needs the same libraries, so they stay for a while.
+        if self.registry.is_empty() || kernel::now() - self.forgot > FORGETTING_INTERVAL {
             self.engine.workshop.forget_unused();
+            self.forgot = kernel::now();
         }
         kernel::trim_heap();
     }

@@ -28,11 +28,11 @@ struct Site {
     agent: Arc<Agent>,
     exporter: Mutex<Exporter>,
     /// Scrapes wait here, and not on threads that the socket's clients need.
-    turn: Semaphore,
+    turn: Arc<Semaphore>,
 }
 
 pub(super) async fn serve(listener: TcpListener, agent: Arc<Agent>) {
-    let site = Arc::new(Site { agent, exporter: Mutex::default(), turn: Semaphore::new(1) });
+    let site = Arc::new(Site { agent, exporter: Mutex::default(), turn: Semaphore::new(1).into() });
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = Arc::clone(&room).acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
@@ -79,9 +79,10 @@ async fn respond(site: Arc<Site>, request: Request<Incoming>) -> Result<Response
         "/" => reply(StatusCode::OK, "text/html").body(LANDING_PAGE.into())?,
         "/metrics" if !admitted => refuse(StatusCode::UNAUTHORIZED)?,
         "/metrics" => {
-            let (_turn, own) = (site.turn.acquire().await?, Arc::clone(&site));
-            let page =
-                tokio::task::spawn_blocking(move || own.scrape(config.metrics.ranks)).await??;
+            // The work goes on if the client hangs up, and keeps its turn until it is done.
+            let turn = Arc::clone(&site.turn).acquire_owned().await?;
+            let scrape = move || site.scrape(config.metrics.ranks).inspect(|_| drop(turn));
+            let page = tokio::task::spawn_blocking(scrape).await??;
             reply(StatusCode::OK, prometheus::TEXT_FORMAT).body(page)?
         }
         _ => refuse(StatusCode::NOT_FOUND)?,

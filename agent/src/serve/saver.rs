@@ -84,18 +84,18 @@ impl Saver {
 }
 
 impl Shared {
-    /// Gives the space that finished records took. It stops at the first failure.
+    /// Gives the space that finished records took. Those that fail wait on.
     fn write_waiting(&self, store: &Store) -> u64 {
-        let (mut bytes, next) = (0, || lock(&self.waiting).pop_first());
-        while let Some((name, entry)) = next() {
+        let (mut bytes, names) = (0, lock(&self.waiting).keys().cloned().collect::<Vec<_>>());
+        for (name, entry) in names.iter().filter_map(|name| lock(&self.waiting).remove_entry(name))
+        {
             match store.save(&name, &entry.record, entry.running) {
                 Ok(taken) => bytes += if entry.running { 0 } else { taken },
                 Err(error) => {
-                    if self.failures.fetch_add(1, Ordering::Relaxed).is_multiple_of(100) {
+                    if (self.failures.fetch_add(1, Ordering::Relaxed) + 1).is_power_of_two() {
                         tracing::error!("{error:#}");
                     }
                     lock(&self.waiting).entry(name).or_insert(entry);
-                    break;
                 }
             }
         }

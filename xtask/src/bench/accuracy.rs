@@ -32,9 +32,21 @@ fn talp_error(bench: &Bench, step_us: u64) -> Result<String> {
     Ok(format!("{:+.2} points", 100.0 * (talp_share(bench)? - truth)))
 }
 
-/// Two ranks are sampled every 3.2 ms on average, and the kernel's tick is 1 or 4 ms.
+fn sampling_period_us(bench: &Bench) -> Result<u64> {
+    let log = bench
+        .job(Observers { ballast: Some("--log debug"), talp: false }, &steps(1, 1_000)?)?
+        .stderr;
+    let period = log
+        .lines()
+        .rev()
+        .find_map(|line| line.split_once("is sampled every ")?.1.strip_suffix(" µs")?.parse().ok());
+    period.context("Ballast logged no sampling period")
+}
+
+/// The kernel's tick is 1 or 4 ms. The last two steps are the mean time between samples, and half of it.
 pub(super) fn sampled(bench: &Bench) -> Result<()> {
-    for step_us in [10, 100, 1_600, 3_200, 4_000, 100_000] {
+    let period_us = sampling_period_us(bench)?;
+    for step_us in [10, 100, 4_000, 100_000, period_us, period_us / 2] {
         let errors = (0..bench.options.repeats).map(|_| {
             let truth = truth::mpi_share(&bench.job(BALLAST, &steps(20, step_us)?)?.stdout);
             Ok(100.0 * (ballast_share(bench)?.0 - truth))
@@ -53,7 +65,7 @@ pub(super) fn sampled(bench: &Bench) -> Result<()> {
 pub(super) fn short(bench: &Bench) -> Result<()> {
     let (mut inside, mut stated) = (0, Vec::new());
     for step_us in
-        [10, 100, 1_000, 3_200, 100_000].into_iter().cycle().take(2 * bench.options.rounds as usize)
+        [10, 100, 1_000, 4_000, 100_000].into_iter().cycle().take(2 * bench.options.rounds as usize)
     {
         let truth = truth::mpi_share(&bench.job(BALLAST, &steps(1, step_us)?)?.stdout);
         let (share, error) = ballast_share(bench)?;

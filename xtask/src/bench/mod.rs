@@ -4,6 +4,7 @@
 //! machine whose speed drifts still gives fair figures. Nothing else should be running.
 
 mod accuracy;
+mod agent;
 mod cost;
 mod statistics;
 
@@ -38,11 +39,16 @@ pub(crate) struct Options {
 enum Group {
     Hpcc,
     Chatter,
+    Pauses,
     Startup,
     Sampled,
     Short,
     Exact,
     Lammps,
+    Watched,
+    Bystanders,
+    Load,
+    Churn,
 }
 
 /// Who watches a job.
@@ -66,6 +72,7 @@ struct Bench<'a> {
 /// One finished job.
 struct Run {
     stdout: String,
+    stderr: String,
     /// Around the whole command, Ballast included.
     outer: Duration,
     /// Around mpirun alone.
@@ -90,7 +97,12 @@ impl Bench<'_> {
         std::thread::sleep(Duration::from_millis(300));
         let start = Instant::now();
         let command = self.shell.cmd("env").args(words).args(["bash", "-c", &timed]);
-        let output = command.envs(mpi::ENVIRONMENT).env("LC_ALL", "C").ignore_status().output()?;
+        let output = command
+            .envs(mpi::ENVIRONMENT)
+            .env("LC_ALL", "C")
+            .env("BALLAST_SOCKET", "no-agent")
+            .ignore_status()
+            .output()?;
         let (outer, stdout) = (start.elapsed(), String::from_utf8(output.stdout)?);
         ensure!(
             output.status.success(),
@@ -100,7 +112,7 @@ impl Bench<'_> {
         let inner = Duration::from_secs_f64(
             field(&stdout, "took ", "to")? - field(&stdout, "took ", "from")?,
         );
-        Ok(Run { stdout, outer, inner })
+        Ok(Run { stdout, stderr: String::from_utf8(output.stderr)?, outer, inner })
     }
 
     fn json(&self, file: &str) -> Result<Value> {
@@ -150,11 +162,16 @@ pub(crate) fn run(shell: &Shell, options: &Options) -> Result<()> {
         |group| match group {
             Group::Hpcc => cost::hpcc(&bench),
             Group::Chatter => cost::chatter(&bench),
+            Group::Pauses => cost::pauses(&bench),
             Group::Startup => cost::startup(&bench),
             Group::Sampled => accuracy::sampled(&bench),
             Group::Short => accuracy::short(&bench),
             Group::Exact => accuracy::exact(&bench),
             Group::Lammps => accuracy::lammps(&bench),
+            Group::Watched => agent::watched(&bench),
+            Group::Bystanders => agent::bystanders(&bench),
+            Group::Load => agent::load(&bench),
+            Group::Churn => agent::churn(&bench),
         },
     )
 }

@@ -19,6 +19,16 @@ fn interval(values: &[f64]) -> (f64, f64) {
     (values[outside], values[values.len() - 1 - outside])
 }
 
+/// Each observed value less that of the bare run beside it.
+pub(super) fn differences(observed: &[f64], bare: &[f64]) -> Vec<f64> {
+    observed.iter().zip(bare).map(|(observed, bare)| observed - bare).collect()
+}
+
+/// By how many percent each observed time exceeds that of the bare run beside it.
+pub(super) fn slowdowns(observed: &[f64], bare: &[f64]) -> Vec<f64> {
+    observed.iter().zip(bare).map(|(observed, bare)| 100.0 * (observed / bare - 1.0)).collect()
+}
+
 /// "median [low, high] unit", or a dash if nothing was measured.
 pub(super) fn spread(values: &[f64], unit: &str) -> String {
     if values.is_empty() {
