@@ -76,8 +76,4 @@ fn over_tcp_ucx_and_libfabric() {
     ] {
         assert_true_in_both_modes(&format!("env {transport} {}", steps(Mpi::OpenMpi)));
     }
-    assert_true_in_both_modes(&format!(
-        "env UCX_TLS=tcp,self MPIR_CVAR_NOLOCAL=1 {}",
-        steps(Mpi::Mpich)
-    ));
 }

@@ -3,7 +3,7 @@
 # batch job of ann's that launches in each of the three ways.
 if [ "${1-}" = --node ]; then
     hostname "$2"
-    mount -t tmpfs none /run/ballast
+    for private in /run/ballast /tmp /dev/shm; do mount -t tmpfs none $private; done
     umount /sys/fs/cgroup
     mount -t cgroup2 none /sys/fs/cgroup
     mkdir -p /sys/fs/cgroup/{init,system.slice}
@@ -34,7 +34,8 @@ SlurmdParameters=config_overrides
 ProctrackType=proctrack/cgroup
 TaskPlugin=task/none
 SelectType=select/cons_tres
-MpiDefault=pmi2
+MpiDefault=pmix
+SlurmdLogFile=/var/log/slurmd-%n.log
 MessageTimeout=60
 Epilog=/usr/share/ballast/slurm-epilog
 NodeName=n1 NodeAddr=127.0.0.1 Port=7001 CPUs=4
@@ -57,15 +58,16 @@ install -d -o ann /home/ann/job
 cd /home/ann/job || exit
 cat >job.sh <<'JOB'
 #!/bin/bash -e
-export UCX_TLS=tcp,self
-steps=(steps.mpich 30 100000)
+export OMPI_MCA_btl=self,tcp OMPI_MCA_mpi_yield_when_idle=1
+steps=(steps.openmpi 30 100000)
 ballast run -o around.json -- srun -n 4 --ntasks-per-node 2 "${steps[@]}" >around.txt 2>around.err
 srun -n 4 --ntasks-per-node 2 ballast run -o inside.json -- "${steps[@]}" >inside.txt 2>inside.err
-ballast run -o mpirun.json -- mpirun.mpich -np 4 -ppn 2 "${steps[@]}" >mpirun.txt 2>mpirun.err
+ballast run -o mpirun.json -- mpirun.openmpi -np 4 --map-by ppr:2:node --bind-to none "${steps[@]}" >mpirun.txt 2>mpirun.err
 JOB
 setpriv --reuid ann --regid ann --init-groups sbatch --nodes 2 --exclusive job.sh
 while [ -n "$(squeue --noheader)" ]; do sleep 2; done
-tail ./*.out ./*.err
+tail /var/log/slurmd-n1.log ./*.out ./*.err
+grep -q truth mpirun.txt
 cp -r . /exchange/job
 cd /exchange || exit
 state >nodes.txt
