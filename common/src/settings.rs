@@ -47,6 +47,7 @@ offsets! {
     pid_namespace_ns = "pid_namespace"."ns";
     ns_inum = "ns_common"."inum";
     vma_start = "vm_area_struct"."vm_start";
+    vma_end = "vm_area_struct"."vm_end";
     vma_flags = "vm_area_struct"."vm_flags" | "flags";
     vma_file = "vm_area_struct"."vm_file";
     file_inode = "file"."f_inode";

@@ -4,7 +4,10 @@
 //! adopted, and every later sight of Init opens it again. A probe gives an exact edge; a stack
 //! gives one that is good to a sampling interval.
 
-use crate::{activity::Activity, units::Nanos};
+use crate::{
+    activity::Activity,
+    units::{KernelPid, Nanos},
+};
 use bytemuck::{Pod, Zeroable};
 
 /// How an edge of the window was found.
@@ -76,6 +79,15 @@ impl Window {
             self.end = now;
         }
     }
+}
+
+/// The slots of a filter that spares other processes' context switches a lookup in a hash map.
+pub const FILTER_SLOTS: u32 = 4096;
+
+/// A process's slot in that filter. It is set while any measured process has it.
+#[inline(always)]
+pub fn filter_slot(tgid: KernelPid) -> u32 {
+    tgid.0 % FILTER_SLOTS
 }
 
 /// A process that is measured. The agent inserts it, the kernel keeps it up, the agent deletes it.

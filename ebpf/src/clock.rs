@@ -3,7 +3,7 @@
 //! Both hooks that walk a stack run with interrupts off, so one scratch area for each CPU is enough.
 
 use crate::{
-    maps::SAMPLING,
+    maps::{FILTER, SAMPLING},
     measured::{Measured, tell},
     stack,
     task::{self, Task},
@@ -17,9 +17,9 @@ use ballast_common::{
     activity::Activity,
     event::{FileKey, Kind},
     thread::State,
-    units::{Cpu, Nanos},
+    units::{Cpu, KernelPid, Nanos},
     unwind::Registers,
-    window::Evidence,
+    window::{Evidence, filter_slot},
 };
 
 /// A thread has about one pause classified in this time, when it makes more.
@@ -27,10 +27,19 @@ const PAUSE_BUDGET: Nanos = Nanos::millis(1);
 /// A sample settles a clock that is older than this, in case the thread's state is wrong.
 const STALE: Nanos = Nanos::millis(200);
 
+#[inline(always)]
+fn may_be_measured(tgid: KernelPid) -> bool {
+    FILTER.get(filter_slot(tgid)).is_some_and(|set| *set != 0)
+}
+
 #[raw_tracepoint(tracepoint = "sched_switch")]
 fn switched(context: RawTracePointContext) -> i32 {
-    leave_cpu(context.arg(0));
-    take_cpu(context.arg(2));
+    if may_be_measured(task::current_tgid()) {
+        leave_cpu(context.arg(0));
+    }
+    if may_be_measured(Task(context.arg(2)).tgid()) {
+        take_cpu(context.arg(2));
+    }
     0
 }
 
@@ -82,8 +91,10 @@ extern "C" fn take_cpu(next: u64) -> u32 {
 #[raw_tracepoint(tracepoint = "sched_wakeup")]
 fn woken(context: RawTracePointContext) -> i32 {
     let task = Task(context.arg(0));
+    let tgid = task.tgid();
     // A thread can be woken before it has left its CPU: kernel/sched/core.c, ttwu_runnable.
-    if let Some(mut measured) = Measured::find(task, task.tgid(), State::SLEEPING)
+    if may_be_measured(tgid)
+        && let Some(mut measured) = Measured::find(task, tgid, State::SLEEPING)
         && measured.thread.pause.state == State::SLEEPING
     {
         measured.settle(task::now());

@@ -1,14 +1,15 @@
 //! Processes that get new code. The agent attaches one of the two programs.
 
 use crate::{
-    maps::{HARMLESS, setting},
+    maps::{self, HARMLESS, setting},
     measured::{self, tell},
     stack,
     task::{self, Task, kernel},
 };
 use aya_ebpf::{
+    btf_maps::PerCpuArray,
     helpers::bpf_get_current_uid_gid,
-    macros::{kprobe, raw_tracepoint},
+    macros::{btf_map, kprobe, raw_tracepoint},
     programs::{ProbeContext, RawTracePointContext},
 };
 use ballast_common::event::{FileKey, Kind};
@@ -19,6 +20,17 @@ const EXECUTABLE: u64 = 4;
 const INSTRUCTION_FETCH: u64 = 1 << 4;
 /// A tree of this height holds more mappings than a process may have.
 const MAPLE_HEIGHT: u32 = 9;
+
+#[repr(C)]
+struct Faulted {
+    tgid: u64,
+    start: u64,
+    end: u64,
+}
+
+/// The mapping of each CPU's last instruction fault. The next is most often in the same one.
+#[btf_map]
+static LAST_FAULTED: PerCpuArray<Faulted, 1> = PerCpuArray::new();
 
 /// The kernel calls `uprobe_mmap` for every new mapping of a file, exec's too (mm/vma.c), and has
 /// no tracepoint there.
@@ -32,17 +44,28 @@ fn mapped(context: ProbeContext) -> u32 {
 /// instruction takes.
 #[raw_tracepoint(tracepoint = "page_fault_user")]
 fn faulted(context: RawTracePointContext) -> i32 {
-    if context.arg::<u64>(2) & INSTRUCTION_FETCH != 0 {
-        let mut entry: u64 =
-            kernel(kernel(Task::current().0, setting!(offsets.task_mm)), setting!(maple_root));
-        for _ in 0..MAPLE_HEIGHT {
-            // Slots that lead to nodes have low bits set, and those that hold mappings do not.
-            if entry.is_multiple_of(8) {
-                consider(entry);
-                break;
-            }
-            entry = descend(entry, context.arg(0));
+    if context.arg::<u64>(2) & INSTRUCTION_FETCH == 0 {
+        return 0;
+    }
+    let (address, tgid) = (context.arg(0), task::current_tgid());
+    let Some(last) = maps::local(&LAST_FAULTED, 0) else { return 0 };
+    if last.tgid == u64::from(tgid.0) && (last.start..last.end).contains(&address) {
+        return 0;
+    }
+    let mut entry: u64 =
+        kernel(kernel(Task::current().0, setting!(offsets.task_mm)), setting!(maple_root));
+    for _ in 0..MAPLE_HEIGHT {
+        // Slots that lead to nodes have low bits set, and those that hold mappings do not.
+        if entry.is_multiple_of(8) {
+            let [start, end] = [
+                kernel(entry, setting!(offsets.vma_start)),
+                kernel(entry, setting!(offsets.vma_end)),
+            ];
+            *last = Faulted { tgid: tgid.0.into(), start, end };
+            consider(entry);
+            break;
         }
+        entry = descend(entry, address);
     }
     0
 }
@@ -57,8 +80,11 @@ extern "C" fn descend(entry: u64, address: u64) -> u64 {
     const ARANGE_64: u64 = 3;
     // A node is its parent, its pivots, and then one more slot than pivots.
     let (node, pivots) = (entry & !0xff, if entry >> 3 & 0xf == ARANGE_64 { 9 } else { 15 });
-    let ends_before = |index: &u32| (1..address).contains(&kernel::<u64>(node, 8 + 8 * index));
-    let slot = (0..pivots).find(|index| !ends_before(index)).unwrap_or(pivots);
+    let ends: [u64; 15] = kernel(node, 8);
+    let mut slot = 0;
+    while slot < pivots && (1..address).contains(&ends[slot as usize]) {
+        slot += 1;
+    }
     kernel(node, 8 + 8 * pivots + 8 * slot)
 }
 

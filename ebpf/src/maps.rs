@@ -14,7 +14,7 @@ use ballast_common::{
     thread::{Function, FunctionKey, MAX_CPUS, Thread, ThreadKey},
     units::KernelPid,
     unwind::{Layout, Span},
-    window::Process,
+    window::{FILTER_SLOTS, Process},
 };
 use core::mem::MaybeUninit;
 
@@ -45,6 +45,8 @@ static DROPS: Array<Drops, 1> = Array::new();
 pub static HARMLESS: LruHashMap<FileKey, u8, 8192> = LruHashMap::new();
 #[btf_map]
 pub static PROCESSES: HashMap<KernelPid, Process, 1> = HashMap::new();
+#[btf_map]
+pub static FILTER: Array<u8, { FILTER_SLOTS as usize }> = Array::new();
 #[btf_map]
 pub static THREADS: HashMap<ThreadKey, Thread, 1> = HashMap::new();
 #[btf_map]

@@ -10,7 +10,7 @@ use crate::{
 };
 use anstyle::AnsiColor;
 use anyhow::{Context, Result, ensure};
-use ballast_common::units::Pid;
+use ballast_common::units::{KernelPid, Pid};
 use std::{
     process::{Command, ExitCode, Stdio},
     sync::Arc,
@@ -69,8 +69,8 @@ pub(super) fn doctor() -> ExitCode {
     );
     if privileged && described {
         let own = Pid(std::process::id());
-        let loaded =
-            Programs::load(Some(own), 1).and_then(|mut it| it.watch_scheduler(true).map(|()| it));
+        let loaded = Programs::load(Some(own), 1)
+            .and_then(|mut it| it.watch_scheduler([KernelPid(0)].into_iter()).map(|()| it));
         let fix = "Ballast needs Linux 5.10 or later with CONFIG_BPF_EVENTS, and no lockdown or seccomp filter on bpf(2).";
         match loaded {
             Ok(programs) => {

@@ -207,7 +207,7 @@ impl Engine {
             replan = true;
         }
         if replan {
-            self.programs.watch_scheduler(!self.ledger.members.is_empty())?;
+            self.programs.watch_scheduler(self.ledger.members.keys().copied())?;
             if let Err(error) = self
                 .programs
                 .samplers

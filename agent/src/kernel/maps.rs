@@ -43,6 +43,7 @@ pub struct Maps {
     /// Unwind rules and rows.
     pub tables: Arena<u64>,
     pub(super) sampling: Table<Cpu, Sampling>,
+    pub(super) filter: Table<u32, u8>,
     drops: Table<u32, Drops>,
 }
 
@@ -57,6 +58,7 @@ impl Maps {
             spans: Arena::new(ebpf, "SPANS")?,
             tables: Arena::new(ebpf, "TABLES")?,
             sampling: Table::new(ebpf, "SAMPLING")?,
+            filter: Table::new(ebpf, "FILTER")?,
             drops: Table::new(ebpf, "DROPS")?,
         })
     }

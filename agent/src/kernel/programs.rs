@@ -14,14 +14,16 @@ use ballast_common::{
     event::Event,
     settings::{Offsets, Settings},
     thread::MAX_CPUS,
-    units::Pid,
+    units::{KernelPid, Pid},
     unwind::MAX_ROWS,
+    window::filter_slot,
 };
 use nix::sys::{
     resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
     wait::{Id, WaitPidFlag, waitid},
 };
 use std::{
+    collections::BTreeSet,
     fs,
     os::{
         fd::{AsFd, BorrowedFd},
@@ -53,9 +55,9 @@ fn map_sizes(processes: u32) -> [(&'static str, u32); 6] {
         ("PROCESSES", processes),
         ("LAYOUTS", processes),
         ("THREADS", 12 * processes),
-        ("FUNCTIONS", 48 * processes),
+        ("FUNCTIONS", 32 * processes),
         ("SPANS", 128 * processes),
-        ("TABLES", (2048 * processes).clamp(MAX_ROWS / 2, MAX_ROWS)),
+        ("TABLES", (2032 * processes).clamp(MAX_ROWS / 2, MAX_ROWS)),
     ]
 }
 
@@ -65,6 +67,8 @@ pub struct Programs {
     events: RingBuf<MapData>,
     logger: EbpfLogger<&'static dyn log::Log>,
     scheduler: Vec<RawTracePointLink>,
+    /// The slots of the kernel's filter that are set.
+    filter: BTreeSet<u32>,
     /// How new code is noticed, for people.
     pub code_hook: &'static str,
     /// Their maps.
@@ -104,12 +108,27 @@ impl Programs {
 
         let events = RingBuf::try_from(ebpf.take_map("EVENTS").context("no map EVENTS")?)?;
         let logger = EbpfLogger::init(&mut ebpf)?;
-        Ok(Self { ebpf, events, logger, scheduler: Vec::new(), code_hook, maps, prober, samplers })
+        Ok(Self {
+            ebpf,
+            events,
+            logger,
+            scheduler: Vec::new(),
+            filter: BTreeSet::new(),
+            code_hook,
+            maps,
+            prober,
+            samplers,
+        })
     }
 
-    /// Attaches or detaches the scheduler's hooks.
-    pub fn watch_scheduler(&mut self, on: bool) -> Result<()> {
-        if !on {
+    /// Has the scheduler's hooks follow these processes. With none, the hooks are detached.
+    pub fn watch_scheduler(&mut self, processes: impl Iterator<Item = KernelPid>) -> Result<()> {
+        let slots: BTreeSet<_> = processes.map(filter_slot).collect();
+        for slot in slots.symmetric_difference(&self.filter) {
+            self.maps.filter.insert(slot, &slots.contains(slot).into())?;
+        }
+        self.filter = slots;
+        if self.filter.is_empty() {
             self.scheduler.clear();
         } else if self.scheduler.is_empty() {
             for (name, tracepoint) in SCHEDULER {

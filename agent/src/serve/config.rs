@@ -101,7 +101,7 @@ impl Default for Config {
             listen: ([127, 0, 0, 1], 9756).into(),
             socket: DEFAULT_SOCKET.into(),
             state_dir: "/var/lib/ballast".into(),
-            sampling_percent: Percent(0.14),
+            sampling_percent: Percent(0.12),
             metrics,
             store,
             allow,
