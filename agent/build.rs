@@ -44,6 +44,8 @@ fn build() -> Result<(), String> {
         .map_err(|error| format!("cannot run cargo: {error}"))?;
     // Cargo shows this only when a build script exits with a failure.
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    println!("cargo::rustc-env=BALLAST_EBPF={target_dir}/bpfel-unknown-none/bpf/ballast-ebpf");
+    println!(
+        "cargo::rustc-env=BALLAST_EBPF={target_dir}/bpfel-unknown-none/bpf/libballast_ebpf.so"
+    );
     Ok(())
 }

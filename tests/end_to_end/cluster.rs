@@ -2,7 +2,9 @@
 //! that refuse root or hang. The scripts are in `tests/guests`.
 
 use crate::{
-    harness::{BALLAST, Scratch, assert_share, items, number, program, quoted, total},
+    harness::{
+        BALLAST, GUEST_MARGIN, Scratch, assert_share_within, items, number, program, quoted, total,
+    },
     kernels::in_guest,
 };
 use serde_json::Value;
@@ -62,7 +64,11 @@ fn serves_a_user_under_systemd(kernel: Kernel) {
     let scratch = installed(kernel, "systemd.sh");
     for (name, probed) in [("sampled", false), ("exact", true), ("private", false)] {
         let record = scratch.json(&format!("{name}.json"));
-        assert_share(&record["summary"], &scratch.read(&format!("{name}.txt")));
+        assert_share_within(
+            GUEST_MARGIN,
+            &record["summary"],
+            &scratch.read(&format!("{name}.txt")),
+        );
         let rank = &record["worlds"][0]["ranks"][0];
         assert_eq!((&record["user"], &rank["window"]["end"]), (&"ann".into(), &"exact".into()));
         assert_eq!(rank["probes"].is_object(), probed);
@@ -85,7 +91,11 @@ fn file_systems_that_refuse_root_or_hang_and_each_cgroup_layout() {
     let scratch = installed(Kernel::V6_12, "node.sh");
     for name in ["fuse", "beside", "sudo"] {
         let record = scratch.json(&format!("{name}.json"));
-        assert_share(&record["summary"], &scratch.read(&format!("{name}.txt")));
+        assert_share_within(
+            GUEST_MARGIN,
+            &record["summary"],
+            &scratch.read(&format!("{name}.txt")),
+        );
         assert_eq!(record["worlds"][0]["ranks"][0]["window"]["end"], "exact", "{name}");
     }
     let hung = scratch.json("hung.json");
@@ -111,7 +121,11 @@ fn slurm_jobs_on_two_nodes_get_one_report_however_they_are_launched() {
             (vec![vec!["n1", "n1", "n2", "n2"]], &"1".into()),
             "{name}"
         );
-        assert_share(&record["summary"], &scratch.read(&format!("job/{name}.txt")));
+        assert_share_within(
+            GUEST_MARGIN,
+            &record["summary"],
+            &scratch.read(&format!("job/{name}.txt")),
+        );
         assert_eq!(
             scratch.read(&format!("job/{name}.err")).matches("4 ranks on 2 nodes").count(),
             1,

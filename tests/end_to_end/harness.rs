@@ -22,6 +22,8 @@ pub(crate) const NOBODY: u32 = 65534;
 pub(crate) const MANY_SAMPLES: &str = "sampling_percent = 1\n";
 /// The stated error is a 99% interval, and the tests make hundreds of comparisons.
 const MARGIN: f64 = 0.03;
+/// An emulated CPU can stand still for milliseconds in a probe's trap, outside any time stamp.
+pub(crate) const GUEST_MARGIN: f64 = 0.12;
 
 pub(crate) static BALLAST: LazyLock<PathBuf> = LazyLock::new(|| {
     assert!(
@@ -167,10 +169,14 @@ pub(crate) fn total(split: &Value) -> f64 {
 
 /// Checks the MPI share in the summary of a job or a world against the `truth` lines of `stdout`.
 pub(crate) fn assert_share(summary: &Value, stdout: &str) {
+    assert_share_within(MARGIN, summary, stdout);
+}
+
+pub(crate) fn assert_share_within(margin: f64, summary: &Value, stdout: &str) {
     let ((share, error), truth) =
         (truth::reported_share(summary).unwrap(), truth::mpi_share(stdout));
     assert!(
-        (share - truth).abs() <= error + MARGIN,
+        (share - truth).abs() <= error + margin,
         "reported {share:.3} ± {error:.3}, truly {truth:.3}"
     );
     assert!(error < 0.3, "an error of {error:.3} would cover anything");
@@ -201,9 +207,13 @@ impl Measured {
     /// Checks that the job succeeded, that its ranks were found, and that the record agrees with
     /// their own timers and, under `--exact`, their counts.
     pub(crate) fn assert_true(&self) {
+        self.assert_true_within(MARGIN);
+    }
+
+    pub(crate) fn assert_true_within(&self, margin: f64) {
         assert_eq!(self.status, 0);
         assert_eq!(self.ranks().len(), truth::lines(&self.stdout, "truth ").len());
-        assert_share(self.summary(), &self.stdout);
+        assert_share_within(margin, self.summary(), &self.stdout);
         let calls = truth::sum(&self.stdout, "calls");
         for rank in self.ranks() {
             assert_eq!(rank["window"]["end"], "exact");

@@ -1,13 +1,13 @@
 //! The same binary on old and new kernels, in emulated guests of 8 CPUs.
 
-use crate::harness::{BALLAST, Measured, Scratch, program, quoted};
+use crate::harness::{BALLAST, GUEST_MARGIN, Measured, Scratch, program, quoted};
 use std::time::Duration;
 use xtask::{guest::Guest, kernels::Kernel, mpi::Mpi};
 
 /// Runs `script` in a guest that has `ballast` on its PATH, and gives the directory that it ran in.
 pub(crate) fn in_guest(kernel: Kernel, script: &str) -> Scratch {
     let scratch = Scratch::new();
-    let guest = Guest { kernel, exchange: scratch.path(), limit: Some(Duration::from_mins(3)) };
+    let guest = Guest { kernel, exchange: scratch.path(), limit: Some(Duration::from_mins(5)) };
     guest.run(&format!("install {} /usr/bin/\nset -x\n{script}", quoted(&BALLAST))).unwrap();
     scratch
 }
@@ -34,7 +34,8 @@ fn measures_in_both_modes(kernel: Kernel, probes: &str) {
     for index in 0..jobs.len() {
         let (stdout, record) =
             (scratch.read(&format!("{index}.txt")), scratch.json(&format!("{index}.json")));
-        Measured { status: 0, stdout, stderr: String::new(), record }.assert_true();
+        Measured { status: 0, stdout, stderr: String::new(), record }
+            .assert_true_within(GUEST_MARGIN);
     }
     assert_eq!(scratch.read("left.txt"), "");
 }

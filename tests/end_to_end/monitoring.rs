@@ -8,9 +8,15 @@ use crate::{
     },
 };
 use serde_json::Value;
-use std::{fmt::Write, fs, net::TcpListener, process::Command};
+use std::{
+    fmt::Write,
+    fs,
+    io::{BufRead, BufReader},
+    net::TcpListener,
+    process::Command,
+};
 use xtask::{
-    agent::{Owned, Site, eventually, get},
+    agent::{Owned, eventually, get},
     apt,
     mpi::Mpi,
     setup, truth,
@@ -61,15 +67,13 @@ fn the_rules_and_alerts_pass_their_unit_tests() {
     assert!(Scratch::new().succeed(&script).contains("SUCCESS"));
 }
 
-/// Node 0's ranks are 80% useful and the others' 40%. Node 999 is missing. A second job is on one
-/// scrape only, and has ended by then.
+/// Node 0's ranks are 80% useful and the others' 40%. Node 999 is missing. A second job has ended
+/// before its first scrape. promtool cannot hold so many series, so a real server gets them.
 #[test]
 fn the_rules_hold_on_a_thousand_nodes() {
-    let mut text = format!(
-        "rule_files: [{:?}]\nevaluation_interval: 1m\ntests:\n- interval: 1m\n  input_series:\n",
-        dashboards().join("prometheus/rules.yml")
-    );
-    let mut world = |job, node, values: [f64; 6], times: &str| {
+    let mut page = String::from("ballast_agent_info 1\n");
+    let mut world = |job, node, values: [f64; 6], running| {
+        let labels = format!("job_id=\"{job}\",instance=\"n{node}\"");
         let names = [
             "useful_seconds_total",
             "mpi_seconds_total",
@@ -79,16 +83,9 @@ fn the_rules_hold_on_a_thousand_nodes() {
             "size_ranks",
         ];
         for (name, value) in names.iter().zip(values) {
-            let series = format!(
-                "ballast_world_{name}{{job_id=\"{job}\",world=\"w\",instance=\"n{node}\"}}"
-            );
-            writeln!(
-                text,
-                "  - {{ series: '{series}', values: {} }}",
-                times.replace('V', &value.to_string())
-            )
-            .unwrap();
+            writeln!(page, "ballast_world_{name}{{{labels},world=\"w\"}} {value}").unwrap();
         }
+        writeln!(page, "ballast_job_running{{{labels}}} {running}").unwrap();
     };
     for node in 0..999 {
         let useful = if node == 0 { 80.0 } else { 40.0 };
@@ -96,36 +93,34 @@ fn the_rules_hold_on_a_thousand_nodes() {
             "wide",
             node,
             [useful * 4.0, 400.0 - useful * 4.0, 0.0, useful / 100.0, 4.0, 4000.0],
-            "V V V V",
+            1,
         );
     }
-    world("brief", 5, [3.0, 1.0, 0.0, 1.0, 2.0, 2.0], "_ _ V stale");
-    for (job, values) in [("wide", "1x3"), ("brief", "_ _ 0 stale")] {
-        writeln!(
-            text,
-            "  - {{ series: 'ballast_job_running{{job_id=\"{job}\"}}', values: {values} }}"
-        )
-        .unwrap();
-    }
-    text += "  promql_expr_test:\n";
-    for (rule, wide, brief) in [
-        ("parallel_efficiency", 400, 750),
-        ("load_balance_out", 501, 1000),
-        ("load_balance_in", 1000, 750),
-        ("coverage", 999, 1000),
+    world("brief", 5, [3.0, 1.0, 0.0, 1.0, 2.0, 2.0], 0);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+            drop(std::io::Write::write_all(
+                &mut stream,
+                format!("HTTP/1.0 200 OK\r\n\r\n{page}").as_bytes(),
+            ));
+        }
+    });
+    let prometheus = Prometheus::scraping(&[&address]);
+    for (rule, expected) in [
+        ("parallel_efficiency", [400.0, 750.0]),
+        ("load_balance_out", [501.0, 1000.0]),
+        ("load_balance_in", [1000.0, 750.0]),
+        ("coverage", [999.0, 1000.0]),
     ] {
-        let samples = format!(
-            "[{{ labels: '{{job_id=\"wide\"}}', value: {wide} }}, {{ labels: '{{job_id=\"brief\"}}', value: {brief} }}]"
-        );
-        writeln!(text, "  - {{ expr: 'round(1000 * job_id:ballast_{rule}:ratio)', eval_time: 2m, exp_samples: {samples} }}").unwrap();
+        for (job, expected) in ["wide", "brief"].into_iter().zip(expected) {
+            let query = format!("1000 * job_id:ballast_{rule}:ratio{{job_id=\"{job}\"}}");
+            let found = eventually(&query, || prometheus.query(&query)?.pop()).unwrap();
+            assert!((found - expected).abs() < 1.0, "{query} is {found}");
+        }
     }
-    let scratch = Scratch::new();
-    fs::write(scratch.path().join("tests.yml"), text).unwrap();
-    assert!(
-        scratch
-            .succeed(&format!("{} test rules tests.yml", quoted(&tool("promtool"))))
-            .contains("SUCCESS")
-    );
 }
 
 #[test]
@@ -155,16 +150,18 @@ struct Prometheus {
 }
 
 impl Prometheus {
-    fn scraping(agents: &[&Site]) -> Self {
+    fn scraping(agents: &[&str]) -> Self {
         let (scratch, address) = (
             Scratch::new(),
             TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string(),
         );
         scratch.succeed(&format!("cp {}/prometheus/* .", quoted(&dashboards())));
-        let targets =
-            agents.iter().map(|it| it.address.as_str()).collect::<Vec<_>>().join("\", \"");
-        let config =
-            scratch.read("prometheus.yml").replace("30s", "1s").replace("127.0.0.1:9756", &targets);
+        let targets = agents.join("\", \"");
+        let config = scratch
+            .read("prometheus.yml")
+            .replace("30s", "1s")
+            .replace("    static_configs", "    honor_labels: true\n    static_configs")
+            .replace("127.0.0.1:9756", &targets);
         fs::write(scratch.path().join("prometheus.yml"), config).unwrap();
         let mut server = Command::new(tool("prometheus"));
         server.args([
@@ -309,7 +306,7 @@ fn two_agents_give_the_whole_job_through_records_and_through_prometheus() {
         half.start_agent_for(eventually("a rank's shell", pid).unwrap()).unwrap();
         (half, own)
     });
-    let prometheus = Prometheus::scraping(&[&halves[0].0, &halves[1].0]);
+    let prometheus = Prometheus::scraping(&[&halves[0].0.address, &halves[1].0.address]);
     directory.succeed("touch go");
     eventually("the job to run", || {
         prometheus.query("count(ballast_job_cpu_seconds_total > 7) == 2")?.pop()

@@ -37,6 +37,6 @@ UNIT
 # The rest of a boot is of no use here, and slow under emulation.
 mkdir /etc/systemd/system/ballast.service.d
 printf '[Unit]\nDefaultDependencies=no\n' >/etc/systemd/system/ballast.service.d/early.conf
-container=test unshare --pid --fork --mount-proc /lib/systemd/systemd --unit=jobs.service || true
+container="test" unshare --pid --fork --mount-proc /lib/systemd/systemd --unit=jobs.service || true
 cat jobs.log
 [ -e finished ]

@@ -70,8 +70,8 @@ impl Samplers {
         Ok(())
     }
 
-    /// Measures what a sample costs here. Nearly all of that is the interrupt, which takes five
-    /// times as long in some virtual machines as in others.
+    /// Measures what a sample costs here. Nearly all of that is the interrupt, which takes
+    /// twice as long in some virtual machines as in others.
     pub fn cost(&self) -> Result<Nanos> {
         const PERIOD: Nanos = Nanos(150_000);
         const SAMPLES: usize = 16;

@@ -11,7 +11,6 @@
 //! Everything here must pass the verifier of Linux 5.10: no `bpf_loop`, task storage or cookies.
 
 #![no_std]
-#![no_main]
 #![expect(unsafe_code, reason = "kernel helpers and map values are raw")]
 #![expect(clippy::inline_always, reason = "a BPF call passes five words at most, and returns one")]
 #![allow(missing_docs, unreachable_pub, reason = "aya's macros make undocumented public items")]
