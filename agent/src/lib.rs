@@ -5,6 +5,7 @@
 //! the commands.
 
 pub mod cli;
+pub mod control;
 pub mod cpus;
 pub mod discover;
 pub mod engine;

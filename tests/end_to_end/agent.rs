@@ -148,20 +148,22 @@ fn nothing_is_left_of_finished_jobs_but_their_records() {
     let held = |site: &Site| {
         let page = site.metrics().unwrap();
         let sizes = ["open_descriptors", "map_entries", "processes", "dropped_total"];
-        (
-            sizes.map(|name| sum(&page, &format!("ballast_agent_{name}")).to_string()),
-            page.contains("job_id"),
-        )
+        let jobs = page.matches("job_id").count() as f64;
+        (sizes.map(|name| sum(&page, &format!("ballast_agent_{name}"))), jobs)
     };
-    // The first job makes the agent attach its scheduler hooks, and the last has it detach them.
-    let before = held(&site);
+    // The agent may still be looking at the shell, and hold descriptors for that.
+    let ([descriptors, ..], _) = held(&site);
     site.run(&format!(
         "for job in $(seq 20); do {} -np 2 {} 5 10000; done",
         Mpi::Mpich.tool("mpirun"),
         program(Mpi::Mpich, "steps.c", "")
     ))
     .unwrap();
-    eventually("the agent to let go", || (held(&site) == before).then_some(())).unwrap();
+    let has_let_go = |([open, rest @ ..], jobs): ([f64; 4], f64)| {
+        open <= descriptors && rest.iter().sum::<f64>() + jobs == 0.0
+    };
+    let waited = eventually("the agent to let go", || has_let_go(held(&site)).then_some(()));
+    assert!(waited.is_ok(), "{:?}, from {descriptors} descriptors\n{}", held(&site), site.log());
     assert_eq!(jobs(&mut site).len(), 20);
     assert_eq!(site.run("ballast jobs --last 3 | grep -c 'root.*finished.*steps'").unwrap(), "3\n");
 }

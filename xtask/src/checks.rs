@@ -19,6 +19,7 @@ pub(crate) fn all(shell: &Shell, filters: &[String]) -> Result<()> {
         (!xtask::is_root()).then_some("--config=target.'cfg(all())'.runner='sudo --preserve-env'");
     let tests = tests.args(sudo).args(["--", "--test-threads=1"]).args(filters);
     Ok(tests
+        .env("RUST_BACKTRACE", "0")
         .env("BALLAST", xtask::build_ballast()?)
         .env("XDG_CACHE_HOME", xtask::cache()?.join(".."))
         .run()?)

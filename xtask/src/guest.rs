@@ -22,6 +22,11 @@ const MACHINE: &str = "-accel tcg,thread=multi -cpu Nehalem -nodefaults -nic non
     -object memory-backend-ram,id=m0,size=2G -object memory-backend-ram,id=m1,size=2G \
     -numa node,cpus=0-3,memdev=m0 -numa node,cpus=4-7,memdev=m1 \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
+/// The kernel patches its own code through a short-lived `int3`, as it does to turn a tracepoint on.
+/// If one of QEMU's threads translates the code just then, it can keep the `int3` for good, and the
+/// kernel panics at an address that holds none. Only this fault of the emulator earns another boot.
+const STALE_BREAKPOINT: &str = " int3: 0000 [#1]";
+const BOOTS: u32 = 4;
 
 /// What to boot.
 pub struct Guest<'a> {
@@ -36,6 +41,23 @@ pub struct Guest<'a> {
 impl Guest<'_> {
     /// Runs `script` with bash as root, and fails unless that succeeds.
     pub fn run(&self, script: &str) -> Result<()> {
+        let shell = shell()?;
+        let given = shell.read_dir(self.exchange)?;
+        for _ in 1..BOOTS {
+            match self.boot(script) {
+                Err(error) if error.to_string().contains(STALE_BREAKPOINT) => {
+                    eprintln!("QEMU ran a breakpoint that the kernel had removed: booting again");
+                    let left = shell.read_dir(self.exchange)?.into_iter();
+                    left.filter(|it| !given.contains(it))
+                        .try_for_each(|it| shell.remove_path(it))?;
+                }
+                result => return result,
+            }
+        }
+        self.boot(script)
+    }
+
+    fn boot(&self, script: &str) -> Result<()> {
         let kernel = self.kernel.directory()?;
         ensure!(
             kernel.join("vmlinuz").exists(),
