@@ -20,8 +20,15 @@ const PYTHON_TOOLS: [&str; 4] = [
 pub fn basics(shell: &Shell) -> Result<()> {
     apt::install(
         shell,
-        &["build-essential", "openmpi-bin", "libopenmpi-dev"],
-        &["cc", "mpicc", "mpirun"],
+        &[
+            "build-essential",
+            "openmpi-bin",
+            "libopenmpi-dev",
+            "libhwloc-dev",
+            "libudev-dev",
+            "pkgconf",
+        ],
+        &["cc", "mpicc", "mpirun", "pkg-config"],
     )?;
     let sysroot = PathBuf::from(cmd!(shell, "rustc --print sysroot").read()?);
     rust_sources(shell, &sysroot)?;
@@ -31,9 +38,17 @@ pub fn basics(shell: &Shell) -> Result<()> {
 /// What the tests and the benchmarks need besides.
 pub fn test_tools(shell: &Shell) -> Result<()> {
     let packages = "mpich libmpich-dev gfortran python3-mpi4py python3-venv lammps hpcc libopenblas0-pthread \
-                    cppcheck shellcheck procps util-linux bsdutils curl tmux systemd iproute2";
-    let witnesses =
-        ["mpicc.mpich", "mpicc.openmpi", "gfortran", "lmp", "hpcc", "cppcheck", "shellcheck"];
+                    cppcheck shellcheck procps util-linux bsdutils curl tmux systemd iproute2 hwloc-nox";
+    let witnesses = [
+        "mpicc.mpich",
+        "mpicc.openmpi",
+        "gfortran",
+        "lmp",
+        "hpcc",
+        "cppcheck",
+        "shellcheck",
+        "hwloc-distrib",
+    ];
     apt::install(shell, &packages.split_whitespace().collect::<Vec<_>>(), &witnesses)?;
     crate::dist::tools(shell)?;
     apt::unpack(shell, "prometheus", &["prometheus"])?;

@@ -1,1 +1,4 @@
 //! Decides who may run where, and makes it so.
+
+mod hwloc;
+pub mod topology;

@@ -6,6 +6,7 @@
 mod btf;
 pub mod child;
 pub mod closer;
+pub mod environment;
 pub mod features;
 pub mod hold;
 pub mod maps;
