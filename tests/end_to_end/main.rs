@@ -16,3 +16,4 @@ mod hazards;
 mod kernels;
 mod launches;
 mod monitoring;
+mod plans;

@@ -3,9 +3,11 @@
 mod caller;
 mod cluster;
 mod doctor;
+mod drawing;
 mod manual;
 mod observer;
 mod output;
+mod place;
 mod run;
 mod signals;
 mod top;
@@ -53,6 +55,8 @@ enum Command {
     },
     /// Watch the running jobs, their ranks and threads, and the CPUs
     Top,
+    /// Show which CPUs a placement policy gives to each rank
+    Place(place::PlaceArgs),
     /// Measure every MPI job on this node, and serve the figures
     Agent {
         /// Read the configuration from FILE [default: /etc/ballast/agent.toml, if it exists]
@@ -136,6 +140,7 @@ pub fn main() -> ExitCode {
         Command::Report(args) => report(&args),
         Command::Jobs { last, json } => list_jobs(last, json),
         Command::Top => top::top(),
+        Command::Place(args) => place::place(&args),
         Command::Agent { config, overrides } => serve::run(Source::new(config), &overrides),
         Command::Part { id } => cluster::print_part(id),
         Command::Manual { share } => manual::write(Cli::command(), &share),
