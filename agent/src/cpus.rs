@@ -1,15 +1,22 @@
 //! Sets of CPUs. They are written as the kernel writes them, `0-3,8`, and read in the other ways
 //! that users of taskset and DLB know too: `0-15:4`, `0xf0` and `0b1100`.
 
-use ballast_common::{thread::MAX_CPUS, units::Cpu};
+use ballast_common::{
+    thread::{CpuBits, MAX_CPUS, cpus_in},
+    units::Cpu,
+};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeSet, fmt, ops, ops::RangeInclusive, str::FromStr};
+use std::{
+    array, fmt,
+    ops::{BitAnd, BitOr, RangeInclusive, Sub},
+    str::FromStr,
+};
 
-/// A set of CPUs.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// A set of CPUs, laid out as the kernel's masks are. Numbers from [`MAX_CPUS`] on are left out.
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct CpuSet(BTreeSet<Cpu>);
+pub struct CpuSet(pub(crate) CpuBits);
 
 /// Ascending ranges of numbers as a list, with neighbours joined.
 pub fn ranges(ranges: impl IntoIterator<Item = RangeInclusive<u32>>) -> String {
@@ -26,29 +33,32 @@ pub fn ranges(ranges: impl IntoIterator<Item = RangeInclusive<u32>>) -> String {
 }
 
 impl CpuSet {
+    /// Every CPU that there can be.
+    pub const ALL: Self = Self([u64::MAX; _]);
+
     /// The CPUs in order.
-    pub fn iter(&self) -> impl Iterator<Item = Cpu> {
-        self.0.iter().copied()
+    pub fn iter(&self) -> impl Iterator<Item = Cpu> + Clone + use<> {
+        cpus_in(self.0)
     }
 
     /// How many there are.
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
     }
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        *self == Self::default()
     }
 
     /// Whether `cpu` is one of them.
     pub fn contains(&self, cpu: Cpu) -> bool {
-        self.0.contains(&cpu)
+        self.0.get(cpu.0 as usize / 64).is_some_and(|word| word >> (cpu.0 % 64) & 1 == 1)
     }
 
     /// Whether all of them are in `other`.
     pub fn is_subset(&self, other: &Self) -> bool {
-        self.0.is_subset(&other.0)
+        (self - other).is_empty()
     }
 
     /// "CPU 3" or "CPUs 0-2", for a sentence.
@@ -58,38 +68,54 @@ impl CpuSet {
 }
 
 macro_rules! operator {
-    ($($name:ident $method:ident),*) => {$(
-        impl ops::$name for &CpuSet {
+    ($($name:ident $method:ident $words:expr),*) => {$(
+        impl $name for &CpuSet {
             type Output = CpuSet;
             fn $method(self, other: Self) -> CpuSet {
-                CpuSet(ops::$name::$method(&self.0, &other.0))
+                CpuSet(array::from_fn(|index| $words(self.0[index], other.0[index])))
             }
         }
     )*};
 }
-operator!(BitAnd bitand, BitOr bitor, Sub sub);
+operator!(BitAnd bitand u64::bitand, BitOr bitor u64::bitor, Sub sub |a: u64, b: u64| a & !b);
 
 impl FromIterator<Cpu> for CpuSet {
     fn from_iter<I: IntoIterator<Item = Cpu>>(cpus: I) -> Self {
-        Self(cpus.into_iter().collect())
+        let mut set = Self::default();
+        set.extend(cpus);
+        set
     }
 }
 
 impl<'a> FromIterator<&'a CpuSet> for CpuSet {
     fn from_iter<I: IntoIterator<Item = &'a CpuSet>>(sets: I) -> Self {
-        sets.into_iter().flat_map(CpuSet::iter).collect()
+        sets.into_iter().fold(Self::default(), |all, set| &all | set)
     }
 }
 
 impl Extend<Cpu> for CpuSet {
     fn extend<I: IntoIterator<Item = Cpu>>(&mut self, cpus: I) {
-        self.0.extend(cpus);
+        for cpu in cpus.into_iter().filter(|cpu| cpu.0 < MAX_CPUS) {
+            self.0[cpu.0 as usize / 64] |= 1 << (cpu.0 % 64);
+        }
     }
 }
 
 impl fmt::Display for CpuSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&ranges(self.iter().map(|cpu| cpu.0..=cpu.0)))
+    }
+}
+
+impl fmt::Debug for CpuSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{{{self}}}")
+    }
+}
+
+impl From<Cpu> for CpuSet {
+    fn from(cpu: Cpu) -> Self {
+        Self::from_iter([cpu])
     }
 }
 
@@ -161,7 +187,7 @@ fn from_digits(digits: &str, bits: u32) -> Result<CpuSet, String> {
         let value =
             value.ok_or_else(|| format!("{digit:?} is not a digit in base {}", 1 << bits))?;
         for number in (0..bits).filter(|bit| value >> bit & 1 == 1).map(|bit| base + bit) {
-            cpus.0.insert(Cpu(checked(Some(number), number)?));
+            cpus.extend([Cpu(checked(Some(number), number)?)]);
         }
     }
     Ok(cpus)

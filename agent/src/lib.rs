@@ -1,7 +1,7 @@
 //! Ballast measures how much of an MPI job's CPU time goes to waiting, from outside the job.
 //!
 //! Data flows one way: [`kernel`] -> [`discover`] -> [`measure`] -> [`record`] -> [`report`].
-//! [`engine`] is the loop that drives it, [`serve`] the node agent around that, and [`cli`]
+//! [`control`] decides who runs where. [`engine`] is the loop that drives both, [`serve`] the node agent around that, and [`cli`]
 //! the commands.
 
 pub mod cli;
@@ -15,10 +15,15 @@ pub mod record;
 pub mod report;
 pub mod serve;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use nix::{
+    sys::eventfd::{EfdFlags, EventFd},
+    unistd::Uid,
+};
 use std::{
-    fs::File,
+    fs::{DirBuilder, File},
     io::Read,
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::Path,
     sync::{Mutex, MutexGuard, PoisonError},
     thread::ScopedJoinHandle,
@@ -32,6 +37,32 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// A thread's result. Its panic becomes this thread's.
 fn join<T>(thread: ScopedJoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// A descriptor by which one thread wakes another.
+fn doorbell() -> Result<EventFd> {
+    Ok(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?)
+}
+
+fn make_directory(path: &Path) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.with_context(|| format!("cannot make {}", path.display()))
+}
+
+/// Opens a directory that only this user may write to, and makes it if need be.
+fn private_directory(path: &Path) -> Result<File> {
+    make_directory(path)?;
+    let (place, user) = (path.display(), Uid::effective().as_raw());
+    let opened = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path);
+    let directory = opened.with_context(|| format!("cannot open {place}"))?;
+    let found = directory.metadata()?;
+    // Whoever owns a link can point it elsewhere later.
+    let is_own = found.uid() == user && [0, user].contains(&path.symlink_metadata()?.uid());
+    ensure!(
+        is_own && found.mode() & 0o022 == 0,
+        "others can write to the directory {place}: give it to user {user}, with mode 700"
+    );
+    Ok(directory)
 }
 
 /// The text of a file that a person may have saved, of at most `most` bytes.

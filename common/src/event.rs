@@ -40,6 +40,10 @@ impl Kind {
     pub const NEW_CPU: Self = Self(5);
     /// Many ended threads wait to be collected.
     pub const CROWDED: Self = Self(6);
+    /// `MPI_Init` has returned.
+    pub const READY: Self = Self(7);
+    /// A thread was born on a CPU that is lent.
+    pub const BORN: Self = Self(8);
 }
 
 /// A message from the kernel programs.

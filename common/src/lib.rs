@@ -8,7 +8,9 @@
 
 pub mod activity;
 pub mod call;
+pub mod desk;
 pub mod event;
+pub mod ownership;
 pub mod pop;
 pub mod settings;
 pub mod thread;

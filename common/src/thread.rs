@@ -15,6 +15,18 @@ use bytemuck::{Pod, Zeroable};
 /// CPU numbers must be below this.
 pub const MAX_CPUS: u32 = 2048;
 
+/// A bit for each CPU.
+pub type CpuBits = [u64; MAX_CPUS as usize / 64];
+
+/// The CPUs whose bits are set, in order.
+pub fn cpus_in(bits: CpuBits) -> impl Iterator<Item = Cpu> + Clone {
+    (0..).step_by(64).zip(bits).flat_map(|(base, word)| {
+        let set = |rest: u64| (rest != 0).then_some(rest);
+        let rests = core::iter::successors(set(word), move |rest| set(rest & (rest - 1)));
+        rests.map(move |rest| Cpu(base + rest.trailing_zeros()))
+    })
+}
+
 /// A pause of this length is too rare to be a fair draw, or to be judged by the draws.
 const LONG_PAUSE: Nanos = Nanos::millis(20);
 
@@ -119,6 +131,8 @@ pub struct Thread {
     pub ended: Nanos,
     /// The scheduler's count of its running time, when it last left a CPU.
     pub runtime: Nanos,
+    /// The time that it has run on CPUs that other processes lent.
+    pub borrowed: Nanos,
     /// Its state, and why.
     pub pause: Pause,
     /// Time on a CPU.
@@ -145,7 +159,7 @@ pub struct Thread {
     /// Its name, padded with zeroes.
     pub name: [u8; 16],
     /// A bit for each CPU that it ran on.
-    pub cpus: [u64; MAX_CPUS as usize / 64],
+    pub cpus: CpuBits,
 }
 
 impl Thread {
@@ -154,7 +168,7 @@ impl Thread {
     fn follow(&mut self, window: &Window) {
         if self.window_start != window.start {
             self.window_start = window.start;
-            (self.running, self.runnable, self.sleeping) = Default::default();
+            (self.running, self.runnable, self.sleeping, self.borrowed) = Default::default();
             // hwloc visits every CPU during Init.
             self.cpus = Zeroable::zeroed();
         }
@@ -205,10 +219,7 @@ impl Thread {
 
     /// The CPUs that the thread ran on.
     pub fn visited(&self) -> impl Iterator<Item = Cpu> {
-        let words = (0..).step_by(64).zip(self.cpus).filter(|(_, word)| *word != 0);
-        words.flat_map(|(base, word)| {
-            (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| Cpu(base + bit))
-        })
+        cpus_in(self.cpus)
     }
 }
 

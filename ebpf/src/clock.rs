@@ -3,8 +3,9 @@
 //! Both hooks that walk a stack run with interrupts off, so one scratch area for each CPU is enough.
 
 use crate::{
+    lending,
     maps::{FILTER, SAMPLING},
-    measured::{Measured, tell},
+    measured::{Measured, ask, tell},
     stack,
     task::{self, Task},
 };
@@ -17,7 +18,7 @@ use ballast_common::{
     activity::Activity,
     event::{FileKey, Kind},
     thread::State,
-    units::{Cpu, KernelPid, Nanos},
+    units::{Cpu, KernelPid, Nanos, Pid},
     unwind::Registers,
     window::{Evidence, filter_slot},
 };
@@ -34,8 +35,8 @@ fn may_be_measured(tgid: KernelPid) -> bool {
 
 #[raw_tracepoint(tracepoint = "sched_switch")]
 fn switched(context: RawTracePointContext) -> i32 {
-    if may_be_measured(task::current_tgid()) {
-        leave_cpu(context.arg(0));
+    if may_be_measured(task::current_tgid()) && leave_cpu(context.arg(0), context.arg(2)) != 0 {
+        lending::ring(&context);
     }
     if may_be_measured(Task(context.arg(2)).tgid()) {
         take_cpu(context.arg(2));
@@ -43,10 +44,10 @@ fn switched(context: RawTracePointContext) -> i32 {
     0
 }
 
-/// The outgoing thread is still current, so its stack can be read.
+/// The outgoing thread is still current, so its stack can be read. Says whether to ring the bell.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn leave_cpu(preempted: u64) -> u32 {
+extern "C" fn leave_cpu(preempted: u64, next: u64) -> u32 {
     let Some(mut measured) = Measured::current() else { return 0 };
     let now = task::now();
     measured.settle_running(now);
@@ -60,14 +61,22 @@ extern "C" fn leave_cpu(preempted: u64) -> u32 {
     let site = registers.ip ^ registers.sp.rotate_left(32);
     // SAFETY: the helper has no preconditions.
     let random = unsafe { bpf_get_prandom_u32() };
-    if measured.thread.pause.begin(now, site, PAUSE_BUDGET, random) {
-        measured.thread.pause.activity = classify(&mut measured, registers, now);
+    let is_drawn = measured.thread.pause.begin(now, site, PAUSE_BUDGET, random);
+    let may_wait = runnable && lending::desk_of(&measured).is_some();
+    let mut activity = Activity::UNKNOWN;
+    if is_drawn || may_wait {
+        activity = classify(&mut measured, registers, now);
+    }
+    if is_drawn {
+        measured.thread.pause.activity = activity;
     }
     if measured.process.exact != 0 {
         let activity = probed_activity(&mut measured, registers, now);
         measured.thread.pause.know(activity);
     }
-    1
+    let (activity, next) =
+        if may_wait { (activity, Task(next).pid()) } else { (Activity::USEFUL, Pid(0)) };
+    lending::sight(&measured, activity, registers.ip, Some(next), now).into()
 }
 
 #[unsafe(no_mangle)]
@@ -85,6 +94,9 @@ extern "C" fn take_cpu(next: u64) -> u32 {
     measured.settle(now);
     measured.thread.pause.end(now, PAUSE_BUDGET);
     visit(&mut measured, task);
+    if let Some(desk) = lending::desk_of(&measured) {
+        desk.seat(measured.thread.tid, now);
+    }
     1
 }
 
@@ -104,7 +116,7 @@ fn woken(context: RawTracePointContext) -> i32 {
 }
 
 #[perf_event]
-fn sampled(_: PerfEventContext) -> u32 {
+fn sampled(context: PerfEventContext) -> u32 {
     let Some(mut measured) = Measured::current() else { return 0 };
     if !measured.process.window.is_open() {
         return 0;
@@ -121,6 +133,9 @@ fn sampled(_: PerfEventContext) -> u32 {
         measured.attribute(&booking);
     } else {
         probed_activity(&mut measured, registers, now);
+    }
+    if lending::sight(&measured, activity, registers.ip, None, now) {
+        lending::ring(&context);
     }
     0
 }
@@ -156,7 +171,7 @@ fn classify(measured: &mut Measured, registers: Registers, now: Nanos) -> Activi
     }
     measured.process.window.sight(activity, now, Evidence::STACK);
     if walk.pending != 0 {
-        measured.ask(Kind::NO_TABLE, walk.at.ip, now);
+        ask(measured.process, Kind::NO_TABLE, walk.at.ip, now);
     }
     activity
 }

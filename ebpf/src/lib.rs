@@ -6,6 +6,7 @@
 //! | `code` | `uprobe_mmap`, or else `page_fault_user` |
 //! | `life` | the fork, exec and exit tracepoints |
 //! | `clock` | `sched_switch`, `sched_wakeup`, and a cpu-clock event on each CPU |
+//! | `lending` | none: `clock` calls it on CPUs that are lent |
 //! | `probes` | uprobes on MPI's entry points and exits |
 //!
 //! Everything here must pass the verifier of Linux 5.10: no `bpf_loop`, task storage or cookies.
@@ -18,6 +19,7 @@
 
 mod clock;
 mod code;
+mod lending;
 mod life;
 mod maps;
 mod measured;

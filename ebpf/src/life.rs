@@ -20,9 +20,12 @@ const CROWD: u32 = 256;
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn forked(context: RawTracePointContext) -> i32 {
     let (parent, child) = (task::current_tgid(), Task(context.arg(1)));
-    if measured::process(parent).is_some_and(|process| process.window.init == Evidence::NONE)
-        && child.tgid() != parent
-    {
+    let Some(process) = measured::process(parent) else { return 0 };
+    if child.tgid() == parent {
+        if crate::lending::desk().is_some() {
+            measured::ask(process, Kind::BORN, 0, task::now());
+        }
+    } else if process.window.init == Evidence::NONE {
         tell(Kind::UNSEEN, child, 0, FileKey::default());
     }
     0

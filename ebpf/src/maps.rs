@@ -5,10 +5,11 @@
 
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_NOEXIST},
-    btf_maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf},
+    btf_maps::{Array, HashMap, LruHashMap, PerCpuArray, PerfEventArray, RingBuf},
     macros::btf_map,
 };
 use ballast_common::{
+    desk::Desk,
     event::{Drops, Event, FileKey},
     settings::{Sampling, Settings},
     thread::{Function, FunctionKey, MAX_CPUS, Thread, ThreadKey},
@@ -56,6 +57,10 @@ pub static FUNCTIONS: HashMap<FunctionKey, Function, 1> = HashMap::new();
 pub static BLANK_THREAD: Array<Thread, 1> = Array::new();
 #[btf_map]
 pub static SAMPLING: Array<Sampling, { MAX_CPUS as usize }> = Array::new();
+#[btf_map]
+pub static DESKS: Array<Desk, { MAX_CPUS as usize }, MMAPABLE> = Array::new();
+#[btf_map]
+pub static BELLS: PerfEventArray = PerfEventArray::new();
 #[btf_map]
 pub static LAYOUTS: HashMap<KernelPid, Layout, 1> = HashMap::new();
 #[btf_map]

@@ -12,7 +12,7 @@ use ballast_common::{
     window::Process,
 };
 
-/// The agent hears of one process's code at most once in this time.
+/// The agent hears of one process's code or threads at most once in this time.
 const ASKING_INTERVAL: Nanos = Nanos::millis(10);
 
 /// The process, if it is being measured.
@@ -129,16 +129,18 @@ impl Measured {
             self.settle(now - (runtime - self.thread.runtime));
             self.thread.pause.state = State::RUNNING;
         }
+        let before = self.thread.running.total;
         self.thread.settle(now, &self.process.window);
         self.thread.runtime = runtime;
+        crate::lending::book(self, self.thread.running.total - before);
     }
+}
 
-    /// Asks the agent about the code at `address`, unless it was just asked something.
-    #[inline(always)]
-    pub fn ask(&mut self, kind: Kind, address: u64, now: Nanos) {
-        if now - self.process.asked >= ASKING_INTERVAL {
-            self.process.asked = now;
-            tell(kind, Task::current(), address, FileKey::default());
-        }
+/// Tells the agent something of the current process, unless it was just told something.
+#[inline(always)]
+pub fn ask(process: &mut Process, kind: Kind, address: u64, now: Nanos) {
+    if now - process.asked >= ASKING_INTERVAL {
+        process.asked = now;
+        tell(kind, Task::current(), address, FileKey::default());
     }
 }

@@ -2,12 +2,16 @@
 //!
 //! Entry probes sit where the stack pointer still points at the return address.
 
-use crate::{measured::Measured, stack, task};
+use crate::{
+    measured::{Measured, ask, tell},
+    stack,
+    task::{self, Task},
+};
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
 use ballast_common::{
     activity::Activity,
     call::{Calls, Site},
-    event::Kind,
+    event::{FileKey, Kind},
     units::Nanos,
     window::Evidence,
 };
@@ -15,6 +19,7 @@ use ballast_common::{
 #[uprobe]
 fn init_returns(_: ProbeContext) -> u32 {
     window_edge(Activity::INIT);
+    tell(Kind::READY, Task::current(), 0, FileKey::default());
     0
 }
 
@@ -61,7 +66,7 @@ fn call_begins(context: ProbeContext) -> u32 {
         let returned_to = calls.site.returns_to;
         let time = calls.repair(now, &measured.process.window);
         credit(&measured, time);
-        measured.ask(Kind::MISSED_EXIT, returned_to, now);
+        ask(measured.process, Kind::MISSED_EXIT, returned_to, now);
     }
     let activity = activity_at(measured.key.tgid.0, ip);
     let activity = Activity(u16::try_from(activity).unwrap_or(Activity::INTERNAL.0));

@@ -8,6 +8,7 @@ use ballast_common::{
     unwind::Registers,
 };
 use bytemuck::Pod;
+use core::mem::offset_of;
 
 /// `PF_EXITING`, include/linux/sched.h.
 const EXITING: u32 = 4;
@@ -154,11 +155,10 @@ extern "C" fn number_of_pid(pid: u64) -> u32 {
     0
 }
 
-/// The current thread's registers as they were when it last left user mode.
+/// Where the current thread's registers were saved when it last left user mode.
 #[inline(always)]
-pub fn user_registers() -> Registers {
-    use core::mem::offset_of;
-    let saved = if setting!(has_task_regs) == 0 {
+fn saved_registers() -> u64 {
+    if setting!(has_task_regs) == 0 {
         // `task_pt_regs`, arch/x86/include/asm/processor.h.
         let stack = kernel::<u64>(Task::current().0, setting!(offsets.task_stack));
         stack.wrapping_add(KERNEL_STACK_BYTES - size_of::<pt_regs>() as u64)
@@ -168,7 +168,19 @@ pub fn user_registers() -> Registers {
             helpers::generated::bpf_task_pt_regs(helpers::generated::bpf_get_current_task_btf())
                 .cast_unsigned()
         }
-    };
+    }
+}
+
+/// The number of the system call that the current thread is in. After an interrupt it is negative.
+#[inline(always)]
+pub fn system_call() -> u64 {
+    kernel(saved_registers().wrapping_add(offset_of!(pt_regs, orig_rax) as u64), 0)
+}
+
+/// The current thread's registers as they were when it last left user mode.
+#[inline(always)]
+pub fn user_registers() -> Registers {
+    let saved = saved_registers();
     let register = |offset: usize| kernel(saved.wrapping_add(offset as u64), 0);
     Registers {
         ip: register(offset_of!(pt_regs, rip)),

@@ -45,7 +45,7 @@ impl Mpi {
         format!("{} -np {ranks} --bind-to core", self.tool("mpirun"))
     }
 
-    /// Builds `source`, once in each process, and gives the program's path.
+    /// Builds `source`, once in each process, and gives the program's path. `-DCLANG` picks that compiler.
     pub fn build(self, source: &str, flags: &str) -> Result<PathBuf> {
         static BUILT: LazyLock<Mutex<HashSet<PathBuf>>> = LazyLock::new(Mutex::default);
         let (stem, extension) = source.split_once('.').unwrap_or((source, ""));
@@ -62,7 +62,9 @@ impl Mpi {
                 _ => "mpifort",
             });
             let compile = shell.cmd(compiler).args(["-O2", "-Wall", "-Werror", "-o", stem]).quiet();
+            let clang = ["OMPI_CC", "MPICH_CC"].map(|name| (name, "clang"));
             compile
+                .envs(clang.into_iter().filter(|_| flags.contains("-DCLANG")))
                 .arg(root().join("tests/programs").join(source))
                 .args(flags.split_whitespace())
                 .run()?;

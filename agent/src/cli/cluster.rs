@@ -7,7 +7,7 @@
 use super::caller::on_behalf;
 use crate::{
     discover::{
-        identity::RunTag,
+        identity::{RunTag, Wishes},
         launcher::{Environment, Seat},
     },
     kernel::child::Credentials,
@@ -71,11 +71,16 @@ impl Cluster {
         matches!(self, Self::Around { on_login_node: true, .. })
     }
 
+    /// Whether this is the one of the run's processes that tells the user what they all do.
+    pub(super) fn speaks(&self) -> bool {
+        !matches!(self, Self::Task { seat, .. } if seat.rank.0 != 0)
+    }
+
     /// The run's tag. The tasks of a step are one run.
-    pub(super) fn tag(&self, exact: bool) -> RunTag {
+    pub(super) fn tag(&self, wishes: Wishes) -> RunTag {
         match self {
-            Self::Task { seat, .. } => RunTag { id: seat.world.clone(), exact },
-            _ => RunTag::new(exact),
+            Self::Task { seat, .. } => RunTag { id: seat.world.clone(), wishes },
+            _ => RunTag::new(wishes),
         }
     }
 

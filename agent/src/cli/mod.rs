@@ -4,17 +4,24 @@ mod caller;
 mod cluster;
 mod doctor;
 mod drawing;
+mod launch;
 mod manual;
+mod mask;
 mod observer;
 mod output;
 mod place;
 mod run;
 mod signals;
+mod steer;
 mod top;
 
 use crate::{
+    control::{
+        guard,
+        order::{Order, Outcome},
+    },
     record::{self, merge::merge},
-    report::{jobs, prometheus},
+    report::{jobs, prometheus, words::count},
     serve::{self, client, config::Source, wire::Request},
 };
 use anyhow::Result;
@@ -27,7 +34,7 @@ use tracing_subscriber::{
     prelude::*,
 };
 
-/// Shows how much of an MPI job's CPU time goes to waiting, without touching the job.
+/// Shows how much of an unmodified MPI job's CPU time goes to waiting, and puts that time to use.
 #[derive(Parser)]
 #[command(name = "ballast", version)]
 struct Cli {
@@ -64,6 +71,24 @@ enum Command {
         config: Option<PathBuf>,
         #[command(flatten)]
         overrides: serve::Overrides,
+    },
+    /// Show and change the CPUs that processes run on and own
+    #[command(subcommand)]
+    Mask(mask::MaskCommand),
+    /// Turn lending on or off for a running job, with the threads that it has
+    Lend {
+        #[arg(value_parser = ["on", "off"])]
+        state: String,
+        /// Its id, as `ballast jobs` shows it
+        job: String,
+    },
+    /// Look after a journal, for as long as it holds anything
+    #[command(hide = true)]
+    Guard {
+        journal: PathBuf,
+        /// Only undo the loans that it holds
+        #[arg(long)]
+        once: bool,
     },
     /// Try each kernel feature and privilege that Ballast needs
     Doctor,
@@ -113,6 +138,16 @@ fn list_jobs(last: usize, json: bool) -> Result<()> {
     output::print(text.as_bytes(), std::io::stdout().lock())
 }
 
+fn lend(job: String, on: bool) -> Result<()> {
+    let Outcome { lines, .. } = client::ask(&Request::Steer(Order::Lend { job, on }))?;
+    let text = format!(
+        "Lending is {} for {} on this node.\n",
+        if on { "on" } else { "off" },
+        count(lines.len(), "rank")
+    );
+    output::print(text.as_bytes(), std::io::stdout().lock())
+}
+
 fn complain(error: &anyhow::Error) {
     // A log on a full disk must not cost the job its exit status.
     let _ = writeln!(std::io::stderr(), "ballast: {error:#}");
@@ -139,6 +174,15 @@ pub fn main() -> ExitCode {
         Command::Doctor => return doctor::doctor(),
         Command::Report(args) => report(&args),
         Command::Jobs { last, json } => list_jobs(last, json),
+        Command::Mask(command) => mask::mask(command),
+        Command::Lend { state, job } => lend(job, state == "on"),
+        Command::Guard { journal, once } => {
+            if once {
+                guard::sweep(&journal)
+            } else {
+                guard::run(&journal)
+            }
+        }
         Command::Top => top::top(),
         Command::Place(args) => place::place(&args),
         Command::Agent { config, overrides } => serve::run(Source::new(config), &overrides),

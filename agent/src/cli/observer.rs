@@ -1,8 +1,15 @@
-//! Who measures the command of a `ballast run`: the node's agent, or an engine of its own.
+//! Who measures and steers the command of a `ballast run`: the node's agent, or an engine of its own.
 
-use super::{cluster::Cluster, signals::Signals};
+use super::{cluster::Cluster, mask, signals::Signals};
 use crate::{
-    discover::identity::RunTag,
+    control::{
+        journal::Journal,
+        order::{Order, Outcome},
+        pilot::Pilot,
+        reading::Reading,
+        target::Target,
+    },
+    discover::identity::{RunTag, Wishes},
     engine::{Engine, Options},
     kernel::{self, features},
     measure::{rate::FULL_BUDGET, workshop::Treatment, worlds},
@@ -15,21 +22,39 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use ballast_common::units::{Nanos, Pid};
-use std::process::ExitStatus;
+use itertools::Itertools;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use std::{process::ExitStatus, sync::Arc, time::Duration};
 
 /// Room for this many MPI processes at once, or four for each CPU. More takes longer to set up.
 const PROCESSES: u32 = 320;
 
-pub(super) enum Observer {
+/// Who it is to be.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Choice {
     Agent,
-    Embedded(Box<Engine>),
+    Embedded,
+    /// Nothing is measured, and the ranks are steered as far as a user may steer their own.
+    Unprivileged,
     /// This is a login node, and the ranks will be on nodes with agents.
     Elsewhere,
 }
 
-impl Observer {
+pub(super) enum Observer {
+    Agent,
+    Embedded(Box<Engine>),
+    Unprivileged(Arc<Pilot>, Wishes),
+    Elsewhere,
+}
+
+impl Choice {
     /// `for_another` says that the command will run as another user than this process does.
-    pub(super) fn choose(exact: bool, for_another: bool, cluster: &Cluster) -> Result<Self> {
+    pub(super) fn make(
+        wishes: &Wishes,
+        borrows: bool,
+        for_another: bool,
+        cluster: &Cluster,
+    ) -> Result<Self> {
         let privilege = features::require_privilege();
         let welcome = match client::ask_if_there::<Welcome>(&Request::Hello) {
             Err(error) if privilege.is_ok() => {
@@ -38,22 +63,40 @@ impl Observer {
             }
             answer => answer?.filter(|welcome| welcome.watches_caller),
         };
+        let steers = wishes.steer() || borrows;
+        let needs = [(wishes.exact, Permission::Probes), (steers, Permission::Steering)];
         // The agent goes by the user that the ranks run as.
-        let is_allowed =
-            |it: &Welcome| !exact || it.permissions.contains(&Permission::Probes) && !for_another;
-        if welcome.as_ref().is_some_and(is_allowed) {
-            return Ok(Self::Agent);
+        let lacking = welcome.as_ref().map(|it| {
+            needs.into_iter().find(|(needed, permission)| {
+                *needed && (for_another || !it.permissions.contains(permission))
+            })
+        });
+        match lacking {
+            Some(None) => return Ok(Self::Agent),
+            _ if privilege.is_ok() => return Ok(Self::Embedded),
+            Some(Some((_, permission))) => return Err(permission.refusal()),
+            None if cluster.is_login_node() => return Ok(Self::Elsewhere),
+            None => {}
         }
-        if privilege.is_err() {
-            ensure!(
-                welcome.is_none(),
-                "the operator does not allow you call probes: leave out --exact, or ask to be in a group under `allow.probes`"
-            );
-            if cluster.is_login_node() {
-                return Ok(Self::Elsewhere);
+        ensure!(!borrows, "--borrow needs the agent, or root");
+        if steers && !wishes.exact && !wishes.rebalance {
+            return Ok(Self::Unprivileged);
+        }
+        privilege.context("no agent watches this process").map(|()| Self::Embedded)
+    }
+
+    pub(super) fn start(self, wishes: &Wishes) -> Result<Observer> {
+        let (journal, wishes) = (Journal::beside(&client::socket())?, wishes.clone());
+        let may_share = Box::new(|uid| uid == 0);
+        match self {
+            Self::Agent => return Ok(Observer::Agent),
+            Self::Elsewhere => return Ok(Observer::Elsewhere),
+            Self::Unprivileged => {
+                return Ok(Observer::Unprivileged(Pilot::start(journal, None, may_share)?, wishes));
             }
+            Self::Embedded => {}
         }
-        privilege.context("no agent watches this process")?;
+        let exact = wishes.exact;
         let treatment =
             Treatment { exact, refusal: None, budget: FULL_BUDGET, most_processes: usize::MAX };
         let engine = Engine::start(Options {
@@ -61,11 +104,33 @@ impl Observer {
             processes: PROCESSES,
             reading_interval: Nanos::millis(1000),
             policy: Box::new(move |_| treatment.clone()),
+            wishes: Box::new(move |_| Ok(wishes.clone())),
+            journal,
+            may_share,
         })?;
         if exact {
             engine.workshop.probe_cost()?;
         }
-        Ok(Self::Embedded(Box::new(engine)))
+        Ok(Observer::Embedded(Box::new(engine)))
+    }
+}
+
+impl Observer {
+    /// Whether agents see the ranks, and need to be told of the run.
+    pub(super) fn uses_agents(&self) -> bool {
+        matches!(self, Self::Agent | Self::Elsewhere)
+    }
+
+    /// Asks for other jobs' waiting time for `command`.
+    pub(super) fn borrow(&self, command: u32) -> Result<()> {
+        let order = Order::Borrow(Pid(command));
+        match self {
+            Self::Elsewhere => {
+                anyhow::bail!("--borrow works only on the node where the command runs")
+            }
+            Self::Agent => client::ask::<Outcome>(&Request::Steer(order)).map(drop),
+            Self::Embedded(_) | Self::Unprivileged(..) => mask::carry_out(&order).map(drop),
+        }
     }
 
     /// Waits for the command to end. A failure to measure it ends nothing, and is given beside its status.
@@ -74,15 +139,20 @@ impl Observer {
         signals: &mut Signals,
         command: u32,
     ) -> Result<(ExitStatus, Result<()>)> {
-        let mut health = Ok(());
+        let (mut health, mut last_news) = (Ok(()), kernel::now());
         if let Self::Embedded(_) = self {
             kernel::hurry();
         }
         loop {
-            while let Self::Embedded(engine) = self
-                && health.is_ok()
-            {
-                match engine.work(Some(signals.fd()), None) {
+            while health.is_ok() {
+                let interrupted = match self {
+                    Self::Embedded(engine) => engine.work(Some(signals.fd()), None),
+                    Self::Unprivileged(pilot, wishes) => {
+                        scout(pilot, wishes, signals, &mut last_news)
+                    }
+                    Self::Agent | Self::Elsewhere => break,
+                };
+                match interrupted {
                     Ok(true) => break,
                     worked => health = worked.map(drop),
                 }
@@ -98,6 +168,17 @@ impl Observer {
         match self {
             Self::Elsewhere => Ok(Record::default()),
             Self::Agent => client::ask(&Request::Run(tag.id.clone())),
+            Self::Unprivileged(pilot, _) => {
+                let pids = pilot.ranks().iter().map(|rank| rank.identity.pid).collect_vec();
+                let notes =
+                    pilot.land(&pids).into_iter().flatten().flat_map(|it| it.notes).unique();
+                let none = pids.is_empty().then(|| "No rank was found to steer".into());
+                let problems = [Record::UNMEASURED.into()]
+                    .into_iter()
+                    .chain(none)
+                    .chain(notes.map(|it| format!("Steering: {it}")));
+                Ok(Record { problems: problems.collect(), ..Record::default() })
+            }
             Self::Embedded(engine) => {
                 // A launcher that aborts a job may exit before the ranks that it killed.
                 engine.work_while_running(Nanos::millis(100))?;
@@ -109,8 +190,30 @@ impl Observer {
 
     /// For just before the process exits.
     pub(super) fn abandon(self) {
-        if let Self::Embedded(engine) = self {
-            engine.abandon();
+        match self {
+            Self::Embedded(engine) => engine.abandon(),
+            Self::Unprivileged(pilot, _) => pilot.stop(),
+            Self::Agent | Self::Elsewhere => {}
         }
     }
+}
+
+/// Looks through /proc for what the kernel programs would announce, often while processes start and
+/// seldom after. Says whether a signal has come.
+fn scout(pilot: &Pilot, wishes: &Wishes, signals: &Signals, last_news: &mut Nanos) -> Result<bool> {
+    let (start, known) = (kernel::now(), pilot.ranks());
+    let is_new = |pid| known.iter().all(|rank| rank.identity.pid != pid);
+    for process in Target::open(Pid(std::process::id()))?.family(is_new) {
+        if let Some(rank) = mask::scouted(&process.process) {
+            pilot.board(&rank.identity, Ok(wishes.clone()), true);
+            *last_news = start;
+        }
+    }
+    for rank in known.iter().filter(|_| pilot.is_flying()) {
+        pilot.exchange(rank.identity.pid, || Reading::guessed(&rank.target.process, start));
+    }
+    let pause = (start - *last_news).scaled(0.02).clamp(Nanos::millis(2), Nanos::millis(100));
+    let pause = Duration::from(pause.max((kernel::now() - start).scaled(4.0)));
+    Ok(ppoll(&mut [PollFd::new(signals.fd(), PollFlags::POLLIN)], Some(pause.into()), None)
+        == Ok(1))
 }

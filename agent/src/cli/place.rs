@@ -1,15 +1,17 @@
-//! `ballast place`: shows where a policy puts ranks.
+//! `ballast place`: shows where a policy puts ranks, and moves a running job's there.
 
-use super::{drawing, output};
+use super::{drawing, mask, output};
 use crate::{
     control::{
+        order::Order,
         placement::{self, Choice},
         topology::Topology,
     },
     cpus::CpuSet,
+    kernel::sched,
 };
 use anyhow::{Context, Result, ensure};
-use ballast_common::units::{Cpu, RankId};
+use ballast_common::units::RankId;
 use clap::{Args, value_parser};
 use std::{
     fmt::Write,
@@ -24,8 +26,11 @@ pub(super) struct PlaceArgs {
     #[arg(long)]
     policy: String,
     /// Show the plan for N ranks on one node
-    #[arg(long, short = 'n', value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    ranks: u32,
+    #[arg(long, short = 'n', value_name = "N", value_parser = value_parser!(u32).range(1..), required_unless_present = "job")]
+    ranks: Option<u32>,
+    /// Move the ranks that this running job has on this node
+    #[arg(long, conflicts_with_all = ["ranks", "topology", "cpus"])]
+    job: Option<String>,
     /// Threads in each rank [default: by MVAPICH's or OpenMP's variable, or 1]
     #[arg(long, value_name = "T", value_parser = value_parser!(u32).range(1..))]
     threads: Option<u32>,
@@ -42,7 +47,15 @@ pub(super) fn place(args: &PlaceArgs) -> Result<()> {
     let Choice { policy, .. } = choice.context(
         "MVAPICH's ENABLE_AFFINITY or SUPPORT_DPM turns binding off: unset it, or name a policy",
     )?;
-    show_plan(args, &policy.with_threads(args.threads), args.ranks)
+    let policy = policy.with_threads(args.threads);
+    let Some(job) = args.job.clone() else {
+        return show_plan(args, &policy, args.ranks.unwrap_or(1));
+    };
+    let lines = mask::give(&Order::Place { job, policy: policy.to_string() })?;
+    let plan: Vec<_> =
+        lines.into_iter().map(|line| (line.rank.unwrap_or_default(), line.mask)).collect();
+    let topology = Topology::here()?;
+    print(&topology, &topology.cpus(), &plan)
 }
 
 fn show_plan(args: &PlaceArgs, policy: &placement::Policy, ranks: u32) -> Result<()> {
@@ -60,15 +73,11 @@ fn show_plan(args: &PlaceArgs, policy: &placement::Policy, ranks: u32) -> Result
             cpus.clone()
         }
         None if args.topology.is_some() => online,
-        None => own_cpus().context("cannot read this process's affinity: give --cpus")?,
+        None => sched::affinity(sched::SELF)
+            .context("cannot read this process's affinity: give --cpus")?,
     };
     let masks = placement::place(&topology, &allowed, policy, ranks, 1)?;
     print(&topology, &allowed, &(0..).map(RankId).zip(masks).collect::<Vec<_>>())
-}
-
-fn own_cpus() -> Result<CpuSet> {
-    let ranges = procfs::process::Process::myself()?.status()?.cpus_allowed_list;
-    Ok(ranges.into_iter().flatten().flat_map(|(first, last)| first..=last).map(Cpu).collect())
 }
 
 /// Prints a line for each rank, and on a terminal the drawing too.

@@ -1,8 +1,14 @@
 //! `ballast run`: runs a command as if Ballast were not there, and reports on it.
 
 use super::{
-    caller::Caller, cluster::Cluster, complain, observer::Observer, output::OutputArgs,
+    caller::Caller,
+    cluster::Cluster,
+    complain,
+    launch::Launch,
+    observer::Choice,
+    output::OutputArgs,
     signals::Signals,
+    steer::{Preparation, SteerArgs},
 };
 use crate::{
     discover::identity::RunTag,
@@ -10,7 +16,7 @@ use crate::{
     measure::member::unix_now,
     record::{CpuTimes, Outcome, Record},
 };
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ballast_common::units::Nanos;
 use clap::{Args, ValueHint};
 use nix::sys::{
@@ -20,7 +26,7 @@ use nix::sys::{
 };
 use std::{
     ffi::OsString,
-    io,
+    io::{self, Write},
     os::unix::process::ExitStatusExt,
     process::{Command, ExitCode, ExitStatus},
     time::Instant,
@@ -36,6 +42,8 @@ pub(super) struct RunArgs {
     /// Time and count every MPI call with probes, at some microseconds a call
     #[arg(long)]
     exact: bool,
+    #[command(flatten)]
+    steer: SteerArgs,
     #[command(flatten)]
     output: OutputArgs,
     /// The command and its arguments, usually an mpirun line
@@ -55,12 +63,18 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     child::inherit_present_state(&mut command, user.clone())?;
 
     let (cluster, mut signals) = (Cluster::find()?, Signals::take()?);
-    let (mut observer, tag) =
-        (Observer::choose(args.exact, user.is_some(), &cluster)?, cluster.tag(args.exact));
-    let uses_agents = !matches!(observer, Observer::Embedded(_));
-    if uses_agents {
-        command.env(RunTag::VARIABLE, tag.value());
+    let wishes = args.steer.wishes(args.exact);
+    let choice = Choice::make(&wishes, args.steer.borrow, user.is_some(), &cluster)?;
+    let launch = Launch::new(&args.command, &|name| std::env::var(name).ok());
+    let traits = || launch.traits(user.as_ref());
+    let Preparation { wishes, variables, remarks } =
+        args.steer.prepare(wishes, &launch, traits, choice != Choice::Unprivileged)?;
+    for remark in remarks.iter().filter(|_| cluster.speaks()) {
+        let _ = writeln!(io::stderr(), "ballast: {remark}");
     }
+    let (mut observer, tag) = (choice.start(&wishes)?, cluster.tag(wishes));
+    let uses_agents = observer.uses_agents();
+    command.envs(variables).envs(uses_agents.then(|| (RunTag::VARIABLE, tag.value())));
     // Processes that outlive their parents stay in the tree that is measured.
     prctl::set_child_subreaper(true)?;
     signals.call_witness();
@@ -79,6 +93,9 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     };
 
     // From here on, nothing that goes wrong may end the job or hide its status.
+    if args.steer.borrow {
+        drop(observer.borrow(pid).context("nothing will be borrowed").inspect_err(complain));
+    }
     let (status, health) = observer.wait(&mut signals, pid)?;
     let delivered = outline(args, start, status).and_then(|outline| {
         let mut measured = health.and_then(|()| observer.record(&tag))?;

@@ -8,6 +8,7 @@ use crate::{cpus::CpuSet, report::words::plain};
 use anyhow::{Context, Result};
 use ballast_common::units::Cpu;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 /// What an object of the tree is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,6 +121,14 @@ impl Topology {
     /// This machine with all its online CPUs, whatever the caller's cpuset and affinity are.
     pub fn here() -> Result<Self> {
         hwloc::this_machine().map(Self::new).context("cannot read this machine's topology")
+    }
+
+    /// The same, read again only when a CPU has come or gone.
+    pub fn of_this_node() -> Result<Arc<Self>> {
+        static KNOWN: Mutex<Option<Arc<Topology>>> = Mutex::new(None);
+        let (known, online) = (&mut *crate::lock(&KNOWN), super::cgroup::online()?);
+        let current = known.take().filter(|it| it.cpus() == online);
+        Ok(Arc::clone(known.insert(current.map_or_else(|| Self::here().map(Arc::new), Ok)?)))
     }
 
     /// The machine in an XML file from lstopo, or in one of hwloc's synthetic descriptions.

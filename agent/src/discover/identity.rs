@@ -15,13 +15,33 @@ use std::io::Read;
 
 const MAX_COMMAND_BYTES: u64 = 1024;
 
+/// What a `ballast run` asks to be done with its ranks, beyond sampling them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Wishes {
+    /// Probe every call.
+    pub exact: bool,
+    /// Lend their waiting time.
+    pub lend: bool,
+    /// Move CPUs to the busier ones.
+    pub rebalance: bool,
+    /// Place them by this policy.
+    pub place: Option<String>,
+}
+
+impl Wishes {
+    /// Whether they are to be steered.
+    pub fn steer(&self) -> bool {
+        self.lend || self.rebalance || self.place.is_some()
+    }
+}
+
 /// Marks the processes of one `ballast run`, on whichever node they are.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RunTag {
     /// Names the run.
     pub id: String,
-    /// Whether it asks for call probes.
-    pub exact: bool,
+    /// What it asks for.
+    pub wishes: Wishes,
 }
 
 impl RunTag {
@@ -29,20 +49,28 @@ impl RunTag {
     pub const VARIABLE: &str = "BALLAST_RUN";
 
     /// A new tag.
-    pub fn new(exact: bool) -> Self {
-        Self { id: digest(fastrand::u64(..)), exact }
+    pub fn new(wishes: Wishes) -> Self {
+        Self { id: digest(fastrand::u64(..)), wishes }
     }
 
-    /// The value of the variable.
+    /// The value of the variable. The policy comes last, since it may hold commas.
     pub fn value(&self) -> String {
-        format!("{}{}", self.id, if self.exact { ",exact" } else { "" })
+        let Wishes { exact, lend, rebalance, place } = &self.wishes;
+        let flags = [(exact, ",exact"), (lend, ",lend"), (rebalance, ",rebalance")];
+        let flags = flags.into_iter().filter(|(on, _)| **on).map(|(_, word)| word);
+        let place = place.iter().flat_map(|policy| [",place=", policy]);
+        [self.id.as_str()].into_iter().chain(flags).chain(place).collect()
     }
 
     fn from_environment(environment: &Environment) -> Option<Self> {
         let value = environment.get(Self::VARIABLE)?;
-        let id = value.strip_suffix(",exact").unwrap_or(value);
+        let (words, place) =
+            value.split_once(",place=").map_or((value, None), |(a, b)| (a, Some(b.into())));
+        let (id, has) = (words.split(',').next()?, |flag| words.split(',').any(|it| it == flag));
+        let wishes =
+            Wishes { exact: has("exact"), lend: has("lend"), rebalance: has("rebalance"), place };
         let plain = (1..=32).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_hexdigit());
-        plain.then(|| Self { id: id.to_owned(), exact: id != value })
+        plain.then(|| Self { id: id.to_owned(), wishes })
     }
 }
 

@@ -41,11 +41,14 @@ struct Convention {
     marks: &'static [&'static str],
     rank: &'static [&'static str],
     size: &'static [&'static str],
+    /// The same two, among the ranks on one node.
+    local: [&'static str; 2],
     /// All of these together name the world.
     world: &'static [&'static str],
 }
 
 const HYDRA: &str = "Hydra";
+const SLURM_LOCAL: [&str; 2] = ["SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"];
 
 /// Slurm comes last: under mpirun its variables are inherited from the launcher's daemon.
 const CONVENTIONS: [Convention; 5] = [
@@ -55,6 +58,7 @@ const CONVENTIONS: [Convention; 5] = [
         marks: &["OMPI_COMM_WORLD_RANK"],
         rank: &["OMPI_COMM_WORLD_RANK"],
         size: &["OMPI_COMM_WORLD_SIZE"],
+        local: ["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
         world: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
     },
     Convention {
@@ -62,6 +66,7 @@ const CONVENTIONS: [Convention; 5] = [
         marks: &["MPI_LOCALRANKID"],
         rank: &["PMI_RANK", "PMI_ID"],
         size: &["PMI_SIZE"],
+        local: ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
         world: &[],
     },
     Convention {
@@ -69,6 +74,7 @@ const CONVENTIONS: [Convention; 5] = [
         marks: &["PALS_RANKID"],
         rank: &["PALS_RANKID"],
         size: &["PMI_SIZE"],
+        local: ["PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"],
         world: &["PALS_APID"],
     },
     Convention {
@@ -76,6 +82,7 @@ const CONVENTIONS: [Convention; 5] = [
         marks: &["PMIX_RANK"],
         rank: &["PMIX_RANK"],
         size: &["SLURM_STEP_NUM_TASKS"],
+        local: SLURM_LOCAL,
         world: &["PMIX_NAMESPACE", "SLURM_RESTART_COUNT"],
     },
     Convention {
@@ -84,6 +91,7 @@ const CONVENTIONS: [Convention; 5] = [
         marks: &["SLURM_STEP_NUM_TASKS"],
         rank: &["SLURM_PROCID"],
         size: &["SLURM_STEP_NUM_TASKS"],
+        local: SLURM_LOCAL,
         world: &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"],
     },
 ];
@@ -99,6 +107,31 @@ pub struct Seat {
     pub rank: RankId,
     /// How many ranks there are, if the launcher says.
     pub size: Option<u32>,
+    /// Its place on this node, if the launcher says.
+    pub local: Option<Local>,
+}
+
+/// A rank's place among those of its world that are on one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Local {
+    /// Its number there.
+    pub index: u32,
+    /// How many there are.
+    pub ranks: u32,
+}
+
+impl Local {
+    /// Slurm lists each node's count, as in `4(x2),3`. The others give this node's alone.
+    fn read([index, ranks]: [&str; 2], environment: &Environment) -> Option<Self> {
+        let node = environment.get("SLURM_NODEID").filter(|_| ranks == SLURM_LOCAL[1]);
+        let mut counts = environment.get(ranks)?.split(',').flat_map(|item| {
+            let (count, nodes) = item.trim_end_matches(')').split_once("(x").unwrap_or((item, "1"));
+            std::iter::repeat_n(count, nodes.parse().unwrap_or(0))
+        });
+        let ranks = counts.nth(node.map_or(Ok(0), str::parse).ok()?)?.parse().ok()?;
+        let index = environment.get(index)?.parse().ok()?;
+        (index < ranks).then_some(Self { index, ranks })
+    }
 }
 
 impl Seat {
@@ -110,13 +143,19 @@ impl Seat {
         let mut seat = Self::from_environment(environment).unwrap_or_else(|| {
             let start = process.stat().map(|stat| stat.starttime).ok();
             let world = format!("{:?} {} {start:?}", nix::unistd::gethostname(), process.pid);
-            Self { launcher: Self::ALONE, world, rank: RankId(0), size: Some(1) }
+            let local = Some(Local { index: 0, ranks: 1 });
+            Self { launcher: Self::ALONE, world, rank: RankId(0), size: Some(1), local }
         });
         if seat.launcher == HYDRA {
             seat.world = hydra_world(process).unwrap_or_default();
         }
         seat.world = digest((seat.launcher, &seat.world));
         seat
+    }
+
+    /// Whether a launcher gave a seat to the process with this environment.
+    pub fn is_given(environment: &Environment) -> bool {
+        Self::from_environment(environment).is_some()
     }
 
     fn from_environment(environment: &Environment) -> Option<Self> {
@@ -130,6 +169,7 @@ impl Seat {
                 world: values(convention.world).collect::<Vec<_>>().join("."),
                 rank: RankId(rank),
                 size: number(convention.size).filter(|size| *size > rank),
+                local: Local::read(convention.local, environment),
             })
         })
     }
@@ -139,6 +179,13 @@ impl Seat {
 pub fn ancestors(process: &Process) -> impl Iterator<Item = Process> {
     let parent = |process: &Process| Process::new(process.stat().ok()?.ppid).ok();
     std::iter::successors(parent(process), parent).take(MAX_ANCESTORS)
+}
+
+/// The nearest ancestor that is not just a script around this rank.
+pub fn launcher_of(process: &Process) -> Option<Process> {
+    let seat = |process: &Process| Seat::from_environment(&Environment::of(process));
+    let own = seat(process);
+    ancestors(process).find(|ancestor| own.is_none() || seat(ancestor) != own)
 }
 
 /// Hydra names no world in the environment. Its proxy on each node is told where mpiexec listens,
@@ -184,6 +231,17 @@ mod tests {
         assert_eq!(seat("PALS_RANKID=3 PALS_APID=ab"), Some(("Cray PALS", "ab".into(), 3, None)));
         let pmix = format!("{STEP} PMIX_RANK=1 PMIX_NAMESPACE=slurm.pmix.7.2");
         assert_eq!(seat(&pmix), Some(("PMIx", "slurm.pmix.7.2".into(), 1, Some(4))));
+    }
+
+    #[test]
+    fn slurms_list_of_counts_gives_this_nodes() {
+        let local = |node: &str| {
+            let pairs =
+                [("SLURM_NODEID", node), (SLURM_LOCAL[0], "2"), (SLURM_LOCAL[1], "4(x2),3,1")];
+            let environment = Environment(pairs.map(|(k, v)| (k.into(), v.into())).into());
+            Local::read(SLURM_LOCAL, &environment).map(|it| it.ranks)
+        };
+        assert_eq!(["1", "2", "3", "4"].map(local), [Some(4), Some(3), None, None]);
     }
 
     #[test]

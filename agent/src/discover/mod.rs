@@ -13,6 +13,7 @@ pub mod library;
 pub mod memo;
 pub mod names;
 pub mod owners;
+pub mod scout;
 pub mod slurm;
 pub mod source;
 pub mod survey;

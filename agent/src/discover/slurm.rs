@@ -52,6 +52,11 @@ fn job_path(path: &str) -> Option<JobPath<'_>> {
     })
 }
 
+/// Whether a cgroup is a Slurm job's, or below one.
+pub fn is_within_job(cgroup: &Path) -> bool {
+    job_path(&format!("{}/step_0", cgroup.display())).is_some()
+}
+
 /// A SLUID does not hold the job id. The step's slurmstepd calls itself `slurmstepd: [JOB.STEP]`.
 fn id_from_stepd(path: &JobPath) -> Option<String> {
     let processes =

@@ -12,7 +12,7 @@ use ballast_common::{
     event::{Event, Kind},
     units::{KernelPid, Nanos, Pid},
 };
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::EventFd;
 use std::{
     collections::HashMap,
     os::fd::{AsFd, BorrowedFd},
@@ -66,8 +66,7 @@ pub(super) struct Crew {
 impl Crew {
     pub(super) fn new(workshop: Arc<Workshop>) -> Result<Self> {
         let (sender, receiver) = mpsc::channel();
-        let doorbell =
-            Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        let doorbell = Arc::new(crate::doorbell()?);
         Ok(Self { workshop, posts: HashMap::new(), sender, receiver, doorbell })
     }
 

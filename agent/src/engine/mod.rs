@@ -5,11 +5,15 @@ mod crew;
 pub mod registry;
 
 use crate::{
-    discover::launcher::ancestors,
+    control::{journal::Journal, pilot::Pilot, reading::Reading},
+    discover::{
+        identity::{Identity, Wishes},
+        launcher::ancestors,
+    },
     kernel::{self, closer, programs::Programs, uprobes::Probe},
     lock,
     measure::{
-        follow::News,
+        follow::{HUNG, News},
         ledger::Ledger,
         member::{Member, Node},
         rate,
@@ -29,6 +33,12 @@ use nix::{
 use procfs::process::Process;
 use std::{os::fd::BorrowedFd, sync::Arc, time::Duration};
 
+/// The pilot gets readings this often, unless that would take more than 1% of a CPU.
+const GLANCE: Nanos = Nanos::millis(100);
+
+/// Gives a process's wishes, or why they are not granted. It may block.
+pub type Hearing = Box<dyn Fn(&Identity) -> Result<Wishes> + Send + Sync>;
+
 /// What to measure, and how.
 pub struct Options {
     /// Only this process and its descendants; or else every process.
@@ -39,6 +49,12 @@ pub struct Options {
     pub reading_interval: Nanos,
     /// How each process is measured.
     pub policy: Policy,
+    /// How each is steered.
+    pub wishes: Hearing,
+    /// Where steering is journalled.
+    pub journal: Journal,
+    /// Whether a user may lend and borrow across users and cpusets.
+    pub may_share: Box<dyn Fn(u32) -> bool + Send + Sync>,
 }
 
 /// A running engine.
@@ -49,6 +65,10 @@ pub struct Engine {
     crew: Crew,
     ledger: Ledger,
     next_reading: Nanos,
+    /// When the pilot is to have its next readings, while it needs any.
+    next_glance: Nanos,
+    /// Steers the processes that ask for it.
+    pub pilot: Arc<Pilot>,
     /// What one sample costs on this node.
     pub sample_cost: Nanos,
     /// What its followers share.
@@ -73,19 +93,26 @@ pub fn is_in_tree(process: &Process, root: Option<Pid>) -> bool {
 impl Engine {
     /// Loads the kernel programs, and starts to look for MPI in processes that get new code.
     pub fn start(options: Options) -> Result<Self> {
-        let Options { tree_root, processes, reading_interval, policy } = options;
+        let Options { tree_root, processes, reading_interval, policy, wishes, journal, may_share } =
+            options;
         let programs = Programs::load(tree_root, processes)?;
         programs.prober.prepare(Probe::FinalizeCalled)?;
         programs.prober.prepare(Probe::InitReturns)?;
+        let pilot = Pilot::start(journal, Some(Arc::clone(&programs.desks)), may_share)?;
+        let boarding = Arc::clone(&pilot);
+        let herald = move |identity: &_, is_starting| {
+            boarding.board(identity, wishes(identity), is_starting);
+        };
         let workshop = Arc::new(Workshop::new(
             Arc::clone(&programs.maps),
             Arc::clone(&programs.prober),
             policy,
+            Box::new(herald),
         ));
         // If sampling does not work, that is reported when it is needed.
         let sample_cost = programs.samplers.cost().unwrap_or(Nanos(u64::MAX));
         let (crew, node) = (Crew::new(Arc::clone(&workshop))?, Node::here()?);
-        let (ledger, next_reading, read_at, ended, problems) = Default::default();
+        let (ledger, next_reading, next_glance, read_at, ended, problems) = Default::default();
         Ok(Self {
             tree_root,
             reading_interval,
@@ -93,6 +120,8 @@ impl Engine {
             crew,
             ledger,
             next_reading,
+            next_glance,
+            pilot,
             sample_cost,
             workshop,
             node,
@@ -133,8 +162,12 @@ impl Engine {
     ) -> Result<bool> {
         let now = kernel::now();
         let busy = !self.crew.is_idle() || !lock(&self.workshop.retired).is_empty();
-        let deadlines =
-            [deadline, busy.then_some(self.next_reading), self.programs.samplers.jitter(now)];
+        let deadlines = [
+            deadline,
+            busy.then_some(self.next_reading),
+            self.pilot.is_flying().then_some(self.next_glance),
+            self.programs.samplers.jitter(now),
+        ];
         let timeout =
             deadlines.into_iter().flatten().min().map(|it| Duration::from(it - now).into());
         let fds = [self.programs.events_fd(), self.crew.doorbell()].into_iter().chain(interruption);
@@ -179,31 +212,26 @@ impl Engine {
         }
         for event in events {
             tracing::trace!("{event:?}");
-            read |= [Kind::ENDED, Kind::CROWDED, Kind::NEW_CPU].contains(&event.kind);
-            if ![Kind::CROWDED, Kind::NEW_CPU].contains(&event.kind) {
-                self.crew.post(event);
+            read |= event.kind == Kind::ENDED;
+            match event.kind {
+                Kind::CROWDED | Kind::NEW_CPU => read = true,
+                Kind::READY => read |= self.pilot.is_flying(),
+                Kind::BORN => self.pilot.stir(),
+                _ => self.crew.post(event),
             }
         }
+        read |= self.pilot.is_flying() && kernel::now() >= self.next_glance;
         if kernel::now() >= self.next_reading {
             self.next_reading = kernel::now() + self.reading_interval;
             read |= !self.ledger.members.is_empty();
             closer::in_background(std::mem::take(&mut lock(&self.workshop.retired)));
             self.crew.retry();
             for tgid in self.crew.stuck() {
-                self.note(
-                    tgid,
-                    "some code could not be read, since its file system does not answer".into(),
-                );
+                self.note(tgid, HUNG.into());
             }
         }
         if read || !lost.is_empty() {
-            self.read_at = kernel::now();
-            for member in
-                self.ledger.read(&self.programs.maps, &self.workshop.library.functions, &lost)?
-            {
-                self.crew.dismiss(member.identity().tgid);
-                self.ended.push(member);
-            }
+            self.take_reading(&lost)?;
             replan = true;
         }
         if replan {
@@ -217,6 +245,26 @@ impl Engine {
             }
         }
         self.crew.dispatch();
+        Ok(())
+    }
+
+    /// Reads the counters, and trades them with the pilot for what it has done.
+    fn take_reading(&mut self, lost: &[KernelPid]) -> Result<()> {
+        self.read_at = kernel::now();
+        let ended =
+            self.ledger.read(&self.programs.maps, &self.workshop.library.functions, lost)?;
+        let pids: Vec<_> = ended.iter().map(|member| member.identity().pid).collect();
+        for (mut member, steering) in ended.into_iter().zip(self.pilot.land(&pids)) {
+            self.crew.dismiss(member.identity().tgid);
+            member.steering = steering;
+            self.ended.push(member);
+        }
+        for member in self.ledger.members.values_mut() {
+            let reading =
+                || Reading::measured(&member.live, member.elapsed(), member.is_past_init());
+            member.steering = self.pilot.exchange(member.identity().pid, reading);
+        }
+        self.next_glance = self.read_at + GLANCE.max((kernel::now() - self.read_at).scaled(100.0));
         Ok(())
     }
 
@@ -251,6 +299,7 @@ impl Engine {
 
     /// Stops at once, for a process that is about to exit: the kernel's slow clean-up happens later.
     pub fn abandon(self) {
+        self.pilot.stop();
         closer::after_exit(&self.programs.prober);
         std::mem::forget(self);
     }

@@ -78,6 +78,7 @@ pub(super) fn map_data<'a>(ebpf: &'a Ebpf, name: &str) -> Result<&'a MapData> {
             | Map::PerCpuArray(data)
             | Map::HashMap(data)
             | Map::LruHashMap(data)
+            | Map::PerfEventArray(data)
             | Map::RingBuf(data),
         ) => Ok(data),
         _ => bail!("the kernel programs have no map {name}"),

@@ -6,6 +6,7 @@
 mod btf;
 pub mod child;
 pub mod closer;
+pub mod desks;
 pub mod environment;
 pub mod features;
 pub mod hold;
@@ -13,6 +14,7 @@ pub mod maps;
 pub mod probe_cost;
 pub mod programs;
 pub mod sampler;
+pub mod sched;
 mod sys;
 mod tracefs;
 pub mod uprobes;

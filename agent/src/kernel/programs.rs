@@ -2,7 +2,7 @@
 //!
 //! Nothing is pinned: when the agent dies, the kernel removes all of it.
 
-use super::{btf, features, maps::Maps, sampler::Samplers, uprobes::Prober};
+use super::{btf, desks::Desks, features, maps::Maps, sampler::Samplers, uprobes::Prober};
 use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf, EbpfLoader,
@@ -73,6 +73,8 @@ pub struct Programs {
     pub code_hook: &'static str,
     /// Their maps.
     pub maps: Arc<Maps>,
+    /// What they note of CPUs that are lent.
+    pub desks: Arc<Desks>,
     /// Attaches the uprobe programs.
     pub prober: Arc<Prober>,
     /// Attaches the sampling program.
@@ -109,6 +111,7 @@ impl Programs {
         let events = RingBuf::try_from(ebpf.take_map("EVENTS").context("no map EVENTS")?)?;
         let logger = EbpfLogger::init(&mut ebpf)?;
         Ok(Self {
+            desks: Arc::new(Desks::new(&mut ebpf)?),
             ebpf,
             events,
             logger,
@@ -257,7 +260,7 @@ fn settings(tree_root: Option<Pid>) -> Result<Settings> {
 
 /// Before 5.11 maps count against locked memory, and each probed rank takes a few descriptors.
 /// If a limit cannot be raised, the call that meets it says so.
-fn raise_limits() {
+pub fn raise_limits() {
     let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);

@@ -131,6 +131,7 @@ impl Counters {
         record::Thread {
             tid: Some(thread.tid),
             count: 1,
+            borrowed_ns: thread.borrowed,
             name: CStr::from_bytes_until_nul(&thread.name)
                 .unwrap_or_default()
                 .to_string_lossy()

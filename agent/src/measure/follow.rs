@@ -32,6 +32,9 @@ use std::sync::Arc;
 /// So much `.eh_frame`, some 20 ms of work, is compiled on the chance that its code runs.
 const EAGER_BYTES: u64 = 2 << 20;
 
+/// The problem of a process whose files hang.
+pub const HUNG: &str = "some code could not be read, since its file system does not answer";
+
 /// What a follower tells the engine as it works.
 pub enum News {
     /// The process is about to be measured.
@@ -126,6 +129,7 @@ impl Follower {
                 hold = Hold::new(tid).inspect_err(|error| tracing::debug!("{error:#}")).ok();
             }
             let is_starting = events.iter().any(|event| event.kind == Kind::MAPPED);
+            (self.workshop.herald)(&identity, is_starting);
             self.adopt(identity, treatment, is_starting, tell)?;
         }
         // Libraries that were mapped while the process was being adopted raised no event.
@@ -139,9 +143,7 @@ impl Follower {
         }
         self.wants_retry = mappings.iter().any(Mapping::is_hung);
         if self.wants_retry {
-            tell(News::Problem(
-                "some code could not be read, since its file system does not answer".into(),
-            ));
+            tell(News::Problem(HUNG.into()));
         }
         if let Err(error) = self.probes.update(&mappings)
             && self.is_alive()

@@ -52,6 +52,8 @@ pub struct Member {
     pub admission: Admission,
     /// The longest time between its samples so far.
     pub sampling_period: Nanos,
+    /// What was done to it.
+    pub steering: Option<record::Steering>,
     /// Its live threads.
     pub live: Vec<record::Thread>,
     ended: Vec<record::Thread>,
@@ -64,9 +66,19 @@ pub struct Member {
 
 impl Member {
     pub(super) fn new(admission: Admission) -> Self {
-        let (sampling_period, live, ended, probe_time, process, read_at, problems) =
+        let (sampling_period, steering, live, ended, probe_time, process, read_at, problems) =
             Default::default();
-        Self { admission, sampling_period, live, ended, probe_time, process, read_at, problems }
+        Self {
+            admission,
+            sampling_period,
+            steering,
+            live,
+            ended,
+            probe_time,
+            process,
+            read_at,
+            problems,
+        }
     }
 
     /// Who it is.
@@ -94,6 +106,18 @@ impl Member {
     /// Whether its counters have been read yet.
     pub fn has_been_read(&self) -> bool {
         self.read_at != Nanos::ZERO
+    }
+
+    /// Whether `MPI_Init` is behind it.
+    pub fn is_past_init(&self) -> bool {
+        self.process.window.init == Evidence::PROBE
+            || self.live.iter().any(|thread| {
+                thread.functions.keys().any(|name| {
+                    !name.starts_with("MPI_Init")
+                        && name != Functions::OTHER
+                        && !names::is_callable_before_init(name)
+                })
+            })
     }
 
     /// Whether its window is open.
@@ -180,6 +204,7 @@ impl Member {
                 .probe_cost
                 .map(|_| Probes { cost_ns: self.probe_time.into_iter().sum() }),
             group: None,
+            steering: self.steering.clone(),
             problems: self.problems.iter().cloned().collect(),
             threads,
         }

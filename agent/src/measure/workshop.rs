@@ -32,6 +32,9 @@ pub struct Treatment {
 /// Decides each process's treatment. It may block.
 pub type Policy = Box<dyn Fn(&Identity) -> Treatment + Send + Sync>;
 
+/// Hears of each process just before it is adopted, and whether it is starting. It may block.
+pub type Herald = Box<dyn Fn(&Identity, bool) + Send + Sync>;
+
 /// What all followers share.
 pub struct Workshop {
     /// The files that have been read.
@@ -40,6 +43,7 @@ pub struct Workshop {
     pub(super) maps: Arc<Maps>,
     pub(super) prober: Arc<Prober>,
     policy: Policy,
+    pub(super) herald: Herald,
     /// Each adopted process holds a reference to its user's.
     shares: Mutex<HashMap<u32, Arc<()>>>,
     probe_cost: Memo<(), ProbeCost>,
@@ -49,7 +53,7 @@ pub struct Workshop {
 
 impl Workshop {
     /// A workshop that has read nothing yet.
-    pub fn new(maps: Arc<Maps>, prober: Arc<Prober>, policy: Policy) -> Self {
+    pub fn new(maps: Arc<Maps>, prober: Arc<Prober>, policy: Policy, herald: Herald) -> Self {
         let (library, shares, probe_cost, retired) = Default::default();
         Self {
             library,
@@ -57,6 +61,7 @@ impl Workshop {
             maps,
             prober,
             policy,
+            herald,
             shares,
             probe_cost,
             retired,

@@ -46,6 +46,9 @@ pub struct Record {
 }
 
 impl Record {
+    /// The problem of a run that was only steered.
+    pub const UNMEASURED: &str = "Nothing was measured: that takes the agent, or root";
+
     /// The ranks of all worlds.
     pub fn ranks(&self) -> impl Iterator<Item = &Rank> + Clone {
         self.worlds.iter().flat_map(|world| &world.ranks)
@@ -61,6 +64,11 @@ impl Record {
         let (start, end) = span(self.ranks());
         (self.start_unix_ns, self.elapsed_ns) = (start, end - start);
     }
+}
+
+/// The two parts of `USER:JOB`, or the one of `JOB`.
+pub fn user_and_job(given: &str) -> (Option<&str>, &str) {
+    given.split_once(':').map_or((None, given), |(user, job)| (Some(user), job))
 }
 
 /// From the first window's start to the last one's end.
@@ -133,10 +141,44 @@ pub struct Rank {
     /// Present if this stands for all of a node's ranks, as it does when it comes from Prometheus.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<Group>,
+    /// Present if steering was asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steering: Option<Steering>,
     /// Why its figures are worse than they could be.
     pub problems: Vec<String>,
     /// Its threads, the first one first.
     pub threads: Vec<Thread>,
+}
+
+/// What was done to a rank because its owner asked.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Steering {
+    /// The CPUs that it was last given, by placement or rebalancing.
+    pub cpus: Option<CpuSet>,
+    /// Present if it has lent.
+    pub lending: Option<Lending>,
+    /// What was not done, and why.
+    pub notes: Vec<String>,
+}
+
+/// A rank's part in lending.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Lending {
+    /// How many CPUs it owned when it last lent.
+    pub cpus: f64,
+    /// The time that the job's other ranks ran on them.
+    pub lent_ns: Nanos,
+    /// The time that other jobs did.
+    pub lent_to_jobs_ns: Nanos,
+}
+
+impl Lending {
+    /// With the times of an `earlier` spell added.
+    #[must_use]
+    pub fn after(self, earlier: &Self) -> Self {
+        let lent_to_jobs_ns = self.lent_to_jobs_ns + earlier.lent_to_jobs_ns;
+        Self { lent_ns: self.lent_ns + earlier.lent_ns, lent_to_jobs_ns, ..self }
+    }
 }
 
 /// What is known of ranks whose times were added up.
@@ -235,10 +277,18 @@ pub struct Thread {
     pub runnable: Split,
     /// Time blocked.
     pub sleeping: Split,
+    /// Of its time on a CPU, the part on CPUs that other ranks lent.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub borrowed_ns: Nanos,
     /// The sampling error of its MPI time, and so of its useful time, at 99% confidence.
     pub mpi_error_ns: Nanos,
     /// Its MPI time by function.
     pub functions: BTreeMap<String, FunctionTime>,
+}
+
+#[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
+fn is_zero(time: &Nanos) -> bool {
+    *time == Nanos::ZERO
 }
 
 impl Thread {
@@ -263,6 +313,7 @@ impl Thread {
         self.on_cpu = self.on_cpu + other.on_cpu;
         self.runnable = self.runnable + other.runnable;
         self.sleeping = self.sleeping + other.sleeping;
+        self.borrowed_ns += other.borrowed_ns;
         self.mpi_error_ns = combined_error([self.mpi_error_ns, other.mpi_error_ns]);
         for (name, time) in other.functions {
             self.functions.entry(name).or_default().add(time);

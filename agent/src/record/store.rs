@@ -4,17 +4,16 @@
 //! ended. A name holds all that records are looked up by, so there is no index to keep or to lose.
 
 use super::{Record, file};
-use anyhow::{Context, Result, bail, ensure};
+use crate::{make_directory, private_directory};
+use anyhow::{Context, Result, bail};
 use ballast_common::units::Nanos;
 use itertools::Itertools;
-use nix::unistd::Uid;
 use std::{
     cmp::Reverse,
     collections::{BinaryHeap, HashMap},
     fmt,
-    fs::{self, DirBuilder, File},
+    fs::{self, File},
     io::Write,
-    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -68,14 +67,6 @@ pub struct Store {
     _lock: File,
 }
 
-fn make_directory(path: &Path) -> Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(path)
-        .with_context(|| format!("cannot make {}", path.display()))
-}
-
 fn entries(directory: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten()
 }
@@ -87,14 +78,7 @@ fn names_in(directory: &Path) -> impl Iterator<Item = Name> + use<> {
 impl Store {
     /// Opens the directory, and makes it if need be.
     pub fn open(root: &Path) -> Result<Self> {
-        make_directory(root)?;
-        let (lock, place) = (File::open(root)?, root.display());
-        let found = lock.metadata()?;
-        let is_private = found.uid() == Uid::effective().as_raw() && found.mode() & 0o022 == 0;
-        ensure!(
-            is_private,
-            "others can write to the state directory {place}: make it root's, with mode 700"
-        );
+        let (lock, place) = (private_directory(root)?, root.display());
         if lock.try_lock().is_err() {
             bail!("another agent is using the state directory {place}");
         }

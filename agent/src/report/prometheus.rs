@@ -45,7 +45,7 @@ impl Sample {
 
 /// The record of `job`, which may have `USER:` in front, from the Prometheus at `url`.
 pub fn fetch(url: &str, job: &str) -> Result<Record> {
-    let (user, id) = job.split_once(':').map_or((None, job), |(user, id)| (Some(user), id));
+    let (user, id) = crate::record::user_and_job(job);
     // JSON's strings are PromQL's too.
     let matchers = [("job_id", Some(id)), ("user", user)].into_iter();
     let matchers = matchers

@@ -4,20 +4,22 @@
 
 use super::{
     Agent,
+    config::Permission,
     wire::{self, Reply, Request, Welcome},
 };
 use crate::{
+    control::order::{Order, Outcome, Setting},
     engine::{is_in_tree, registry::Entry},
-    record::{Record, merge::merge, store::Name},
+    record::{Record, merge::merge, store::Name, user_and_job},
     report::jobs::JobLine,
 };
 use anyhow::{Context, Result, bail, ensure};
-use ballast_common::units::Nanos;
+use ballast_common::units::{Nanos, Pid};
 use itertools::Itertools;
 use nix::unistd::User;
 use procfs::process::Process;
 use serde::Serialize;
-use std::{cmp::Reverse, collections::HashMap};
+use std::{cmp::Reverse, collections::HashMap, fmt::Display, fs, os::unix::fs::MetadataExt};
 
 /// How much of one job's stored records is read for a report, and for a line of `ballast jobs`.
 const MAX_BYTES: u64 = 64 << 20;
@@ -136,6 +138,7 @@ pub(super) fn answer(agent: &Agent, peer: Peer, request: Request) -> Result<Vec<
                 Catalogue::of(agent, peer, true, move |name| !id.is_empty() && name.run == id)?;
             done(all.record(&all.names.iter().collect_vec(), MAX_BYTES))
         }
+        Request::Steer(order) => done(steer(agent, peer, order)?),
         Request::Running => {
             let all = Catalogue::of(agent, peer, false, |_| true)?;
             done(
@@ -149,8 +152,47 @@ pub(super) fn answer(agent: &Agent, peer: Peer, request: Request) -> Result<Vec<
     }
 }
 
+/// A client in a container numbers processes in its own way.
+fn own_number(peer: Peer, pid: Pid) -> Result<Pid> {
+    let namespace =
+        |pid: &dyn Display| fs::metadata(format!("/proc/{pid}/ns/pid")).map(|it| it.ino()).ok();
+    let theirs =
+        peer.pid.and_then(|pid| namespace(&pid)).context("the agent cannot see your processes")?;
+    if Some(theirs) == namespace(&"self") {
+        return Ok(pid);
+    }
+    let mut all =
+        procfs::process::all_processes()?.flatten().filter(|it| namespace(&it.pid) == Some(theirs));
+    let found = all.find(|it| {
+        it.status().is_ok_and(|it| it.nspid.is_some_and(|ids| ids.last() == Some(&pid.raw())))
+    });
+    found
+        .map(|it| Pid(it.pid.cast_unsigned()))
+        .with_context(|| format!("there is no process {pid}"))
+}
+
+fn steer(agent: &Agent, peer: Peer, mut order: Order) -> Result<Outcome> {
+    let config = agent.config.borrow().clone();
+    if order.steers() && !config.authorize(peer.uid, Permission::Steering, &format!("{order:?}")) {
+        return Err(Permission::Steering.refusal());
+    }
+    if let Some(pid) = order.pid() {
+        let given = std::mem::replace(pid, own_number(peer, *pid)?);
+        let is_outside = Process::new(pid.raw()).is_ok_and(|it| !is_in_tree(&it, agent.tree_root));
+        ensure!(!is_outside, "process {given} is outside the tree that this agent watches");
+    }
+    let pilot = &agent.core.pilot;
+    let outcome = Setting { journal: pilot.journal(), uid: peer.uid, ranks: &pilot.ranks() }
+        .carry_out(&order)?;
+    if pilot.is_flying() || matches!(order, Order::Lend { .. }) {
+        pilot.stir();
+        agent.core.wake();
+    }
+    Ok(outcome)
+}
+
 fn job(agent: &Agent, peer: Peer, given: &str) -> Result<Record> {
-    let (user, id) = given.split_once(':').map_or((None, given), |(user, id)| (Some(user), id));
+    let (user, id) = user_and_job(given);
     let uid = user.map(|user| {
         let known = User::from_name(user).ok().flatten().map(|it| it.uid.as_raw());
         known.or(user.parse().ok()).with_context(|| format!("there is no user {user:?}"))

@@ -14,7 +14,8 @@ use std::{
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-fn socket() -> PathBuf {
+/// Where the agent listens, if there is one.
+pub fn socket() -> PathBuf {
     env::var_os("BALLAST_SOCKET")
         .filter(|path| !path.is_empty())
         .unwrap_or(wire::DEFAULT_SOCKET.into())

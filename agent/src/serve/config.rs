@@ -145,6 +145,7 @@ impl Default for Limits {
 struct Allow {
     probes: Vec<GroupName>,
     steering: Vec<GroupName>,
+    sharing: Vec<GroupName>,
     sched_ext: Vec<GroupName>,
 }
 
@@ -156,8 +157,23 @@ pub enum Permission {
     Probes,
     /// Changing where and when threads run.
     Steering,
-    /// Doing so through the kernel's extensible scheduler.
+    /// Lending to other users' jobs and across cpusets, and borrowing likewise.
+    Sharing,
+    /// Steering through the kernel's extensible scheduler.
     SchedExt,
+}
+
+impl Permission {
+    /// What a user who lacks it is told.
+    pub fn refusal(self) -> anyhow::Error {
+        let (what, key) = match self {
+            Self::Probes => ("call probes: leave out --exact, or", "probes"),
+            Self::Steering => ("steering:", "steering"),
+            Self::Sharing => ("to share CPUs with other jobs:", "sharing"),
+            Self::SchedExt => ("sched_ext:", "sched_ext"),
+        };
+        anyhow!("the operator does not allow you {what} ask to be in a group under `allow.{key}`")
+    }
 }
 
 impl Config {
@@ -180,10 +196,11 @@ impl Config {
             let group = Group::from_name(&name.0).ok().flatten();
             group.zip(groups.as_ref()).is_some_and(|(group, groups)| groups.contains(&group.gid))
         };
-        let Allow { probes, steering, sched_ext } = &self.allow;
+        let Allow { probes, steering, sharing, sched_ext } = &self.allow;
         let all = [
             (Permission::Probes, probes),
             (Permission::Steering, steering),
+            (Permission::Sharing, sharing),
             (Permission::SchedExt, sched_ext),
         ];
         all.into_iter()
@@ -194,7 +211,7 @@ impl Config {
 
     /// Decides whether a user may have the agent do `action`, and logs who asked and the answer.
     pub fn authorize(&self, uid: u32, permission: Permission, action: &str) -> bool {
-        let allowed = self.permissions(uid).contains(&permission);
+        let allowed = uid == 0 || self.permissions(uid).contains(&permission);
         tracing::info!(uid, ?permission, allowed, "{action}");
         allowed
     }
@@ -299,7 +316,7 @@ mod tests {
         assert!(stated.iter().any(|line| line.starts_with("max_days")));
         assert_eq!(facts(Config::parse(&stated.join("\n")).unwrap()), facts(Config::default()));
         let config = Config::parse(packaged).unwrap();
-        assert_eq!((config.permissions(0).len(), config.permissions(65534).len()), (3, 0));
+        assert_eq!((config.permissions(0).len(), config.permissions(65534).len()), (4, 0));
     }
 
     #[test]

@@ -6,6 +6,8 @@ use super::{
     saver::Saver,
 };
 use crate::{
+    control::{guard, journal::Journal, pilot::Pilot},
+    discover::identity::Identity,
     engine::{
         Engine, Options,
         registry::{Entry, Registry},
@@ -21,7 +23,7 @@ use crate::{
 };
 use anyhow::{Context, Result};
 use ballast_common::units::{Nanos, Pid};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::EventFd;
 use std::{
     os::fd::AsFd,
     sync::{Arc, mpsc},
@@ -57,13 +59,14 @@ struct Core {
 pub(super) struct Handle {
     tasks: mpsc::Sender<Task>,
     doorbell: Arc<EventFd>,
+    pub(super) pilot: Arc<Pilot>,
 }
 
 fn policy(config: watch::Receiver<Arc<Config>>) -> Policy {
     let room = kernel::programs::room_for(PROCESSES);
     Box::new(move |identity| {
         let config = config.borrow().clone();
-        let asks = identity.run.as_ref().is_some_and(|run| run.exact);
+        let asks = identity.run.as_ref().is_some_and(|run| run.wishes.exact);
         let exact = asks
             && config.authorize(
                 identity.uid,
@@ -88,11 +91,32 @@ fn policy(config: watch::Receiver<Arc<Config>>) -> Policy {
 /// Starts the engine. The receiver gets the reason why it stopped.
 pub(super) fn start(
     tree_root: Option<Pid>,
+    journal: Journal,
     store: &Arc<Store>,
     config: &watch::Receiver<Arc<Config>>,
 ) -> Result<(Handle, oneshot::Receiver<Result<()>>)> {
     let policy = policy(config.clone());
+    let (steering, sharing) = (config.clone(), config.clone());
+    let wishes = move |identity: &Identity| {
+        let wishes = identity.run.as_ref().map(|run| run.wishes.clone()).unwrap_or_default();
+        let (config, action) =
+            (steering.borrow().clone(), format!("{wishes:?} for process {}", identity.pid));
+        let allowed =
+            !wishes.steer() || config.authorize(identity.uid, Permission::Steering, &action);
+        if allowed { Ok(wishes) } else { Err(Permission::Steering.refusal()) }
+    };
+    let may_share = move |uid| {
+        let config = sharing.borrow().clone();
+        config.authorize(uid, Permission::Sharing, "sharing CPUs with another job")
+    };
+    // What an earlier agent's guard looked after needs one again.
+    if !journal.read()?.dossiers.is_empty() {
+        guard::summon(&journal)?;
+    }
     let mut engine = Engine::start(Options {
+        journal,
+        wishes: Box::new(wishes),
+        may_share: Box::new(may_share),
         tree_root,
         processes: PROCESSES,
         reading_interval: CHECKPOINT_INTERVAL,
@@ -101,6 +125,7 @@ pub(super) fn start(
     engine.look_back()?;
     let (registry, saver) =
         (Registry::new(store.checkpoints()), Saver::start(Arc::clone(store), config.clone())?);
+    let pilot = Arc::clone(&engine.pilot);
     let core = Core {
         engine,
         registry,
@@ -112,12 +137,12 @@ pub(super) fn start(
         stopping: false,
     };
     let (tasks, inbox) = mpsc::channel();
-    let doorbell = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+    let doorbell = Arc::new(crate::doorbell()?);
     let (bell, (stop, stopped)) = (Arc::clone(&doorbell), oneshot::channel());
     thread::Builder::new()
         .name("engine".into())
         .spawn(move || drop(stop.send(core.run(&inbox, &bell))))?;
-    Ok((Handle { tasks, doorbell }, stopped))
+    Ok((Handle { tasks, doorbell, pilot }, stopped))
 }
 
 impl Core {
@@ -190,6 +215,11 @@ impl Core {
 impl Handle {
     fn send(&self, task: Task) {
         drop(self.tasks.send(task));
+        self.wake();
+    }
+
+    /// Has the engine look at what is due.
+    pub(super) fn wake(&self) {
         let _ = self.doorbell.write(1);
     }
 

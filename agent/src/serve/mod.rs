@@ -9,7 +9,7 @@ mod saver;
 mod socket;
 pub mod wire;
 
-use crate::record::store::Store;
+use crate::{control::journal::Journal, record::store::Store};
 use anyhow::{Context, Result};
 use ballast_common::units::Pid;
 use config::{Config, Source};
@@ -80,8 +80,9 @@ async fn serve(mut source: Source, overrides: &Overrides) -> Result<()> {
     let web =
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     let (configure, config) = watch::channel(Arc::clone(&first));
-    let (core, mut stopped) = core::start(tree_root, &store, &config)?;
-    let socket = socket::Socket::bind(overrides.socket.as_ref().unwrap_or(&first.socket))?;
+    let path = overrides.socket.as_ref().unwrap_or(&first.socket);
+    let (core, mut stopped) = core::start(tree_root, Journal::beside(path)?, &store, &config)?;
+    let socket = socket::Socket::bind(path)?;
     tracing::info!("serving http://{}/metrics and {}", web.local_addr()?, socket.path.display());
 
     let agent = Arc::new(Agent { core, store, config, tree_root });

@@ -2,6 +2,7 @@
 //! each of them JSON after its length in four big-endian bytes.
 
 use super::config::Permission;
+use crate::control::order::Order;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,7 @@ pub const DEFAULT_SOCKET: &str = "/run/ballast/agent.sock";
 /// Changes whenever a message does.
 pub const PROTOCOL: u32 = 1;
 /// The longest request that the agent reads.
-pub const MAX_REQUEST_BYTES: u32 = 4096;
+pub const MAX_REQUEST_BYTES: u32 = 16 << 10;
 /// The longest reply.
 pub const MAX_REPLY_BYTES: u32 = 512 << 20;
 
@@ -37,6 +38,8 @@ pub enum Request {
     Run(String),
     /// The record of each running job.
     Running,
+    /// The outcome of an order to the ownership table.
+    Steer(Order),
 }
 
 /// What the agent can do for a caller.

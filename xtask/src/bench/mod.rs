@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: Ballast's cost and accuracy, beside their targets and beside DLB.
+//! `cargo xtask bench`: Ballast's cost, accuracy and gains, beside their targets and beside DLB.
 //!
 //! Runs with and without an observer take turns, and each ratio is of neighbouring runs, so that a
 //! machine whose speed drifts still gives fair figures. Nothing else should be running.
@@ -6,6 +6,8 @@
 mod accuracy;
 mod agent;
 mod cost;
+mod lending;
+mod masks;
 mod statistics;
 
 use anyhow::{Context, Result, ensure};
@@ -49,6 +51,13 @@ enum Group {
     Bystanders,
     Load,
     Churn,
+    Masks,
+    Skew,
+    Beyond,
+    Gromacs,
+    Futile,
+    Borrow,
+    Guest,
 }
 
 /// Who watches a job.
@@ -115,6 +124,20 @@ impl Bench<'_> {
         Ok(Run { stdout, stderr: String::from_utf8(output.stderr)?, outer, inner })
     }
 
+    /// Runs a script with `ballast` on its PATH and no agent, and gives all that it prints.
+    fn script(&self, script: &str) -> Result<String> {
+        std::thread::sleep(Duration::from_millis(200));
+        let path =
+            format!("{}:{}", self.ballast.with_file_name("").display(), std::env::var("PATH")?);
+        let command = self.shell.cmd("bash").args(["-ec", &format!("exec 2>&1\n{script}")]);
+        let command =
+            command.envs(mpi::ENVIRONMENT).env("PATH", path).env("BALLAST_SOCKET", "no-agent");
+        let output = command.ignore_status().output()?;
+        let printed = String::from_utf8(output.stdout)?;
+        ensure!(output.status.success(), "{script} failed:\n{printed}");
+        Ok(printed)
+    }
+
     fn json(&self, file: &str) -> Result<Value> {
         Ok(serde_json::from_str(&self.shell.read_file(file)?)?)
     }
@@ -150,7 +173,8 @@ pub(crate) fn run(shell: &Shell, options: &Options) -> Result<()> {
     setup::basics(shell)?;
     setup::test_tools(shell)?;
     let bench = Bench { shell, options, ballast: xtask::build_ballast()? };
-    let scratch = shell.create_temp_dir()?;
+    // Journals are in memory, as they are under /run.
+    let scratch = tempfile::tempdir_in("/dev/shm")?;
     for input in ["hpccinf.txt", "slab.lammps"] {
         shell.copy_file(xtask::root().join("tests/programs").join(input), scratch.path())?;
     }
@@ -172,6 +196,13 @@ pub(crate) fn run(shell: &Shell, options: &Options) -> Result<()> {
             Group::Bystanders => agent::bystanders(&bench),
             Group::Load => agent::load(&bench),
             Group::Churn => agent::churn(&bench),
+            Group::Masks => masks::all(&bench),
+            Group::Skew => lending::skew(&bench, &lending::TABLE),
+            Group::Beyond => lending::skew(&bench, &lending::BEYOND),
+            Group::Gromacs => lending::gromacs(&bench),
+            Group::Futile => lending::futile(&bench),
+            Group::Borrow => lending::borrow(&bench),
+            Group::Guest => lending::guest(&bench),
         },
     )
 }

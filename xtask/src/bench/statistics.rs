@@ -29,6 +29,12 @@ pub(super) fn slowdowns(observed: &[f64], bare: &[f64]) -> Vec<f64> {
     observed.iter().zip(bare).map(|(observed, bare)| 100.0 * (observed / bare - 1.0)).collect()
 }
 
+/// How many times faster each run was than the bare run beside it, as "median [low, high]".
+pub(super) fn speedup(times: &[f64], bare: &[f64]) -> String {
+    let ratios: Vec<_> = bare.iter().zip(times).map(|(bare, time)| bare / time).collect();
+    spread(&ratios, "").replace('+', "").trim().into()
+}
+
 /// "median [low, high] unit", or a dash if nothing was measured.
 pub(super) fn spread(values: &[f64], unit: &str) -> String {
     if values.is_empty() {

@@ -1,0 +1,90 @@
+//! Finds a process's cgroup for one controller, under v1 or v2, and reads and writes its files.
+
+use crate::cpus::CpuSet;
+use anyhow::{Context, Result};
+use procfs::process::Process;
+use serde::{Deserialize, Serialize};
+use std::{
+    fmt::Display,
+    fs::{self, File},
+    io::Write,
+    path::{Component, Path, PathBuf},
+};
+
+const ROOT: &str = "/sys/fs/cgroup";
+
+/// One directory of a hierarchy.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Cgroup {
+    /// Where it is.
+    pub path: PathBuf,
+    /// Whether it is of version 2.
+    pub unified: bool,
+}
+
+/// Writes a value to a file of the kernel's, in one call.
+pub fn write(path: &Path, value: impl Display) -> Result<()> {
+    let file = File::options().write(true).open(path);
+    let written = file.and_then(|mut file| file.write_all(format!("{value}\n").as_bytes()));
+    written.with_context(|| format!("cannot write {value} to {}", path.display()))
+}
+
+/// The CPUs that are online.
+pub fn online() -> Result<CpuSet> {
+    let list = fs::read_to_string("/sys/devices/system/cpu/online");
+    list.context("cannot list the CPUs: is /sys mounted?")?.parse().map_err(anyhow::Error::msg)
+}
+
+impl Cgroup {
+    /// The cgroup of `process` in the hierarchy that has `controller`, if that is mounted in the
+    /// usual place and the cgroup is within this namespace.
+    pub fn of(process: &Process, controller: &str) -> Option<Self> {
+        let lines = process.cgroups().ok()?.0;
+        let own = lines.iter().find(|line| line.controllers.iter().any(|it| it == controller));
+        let line = own.or(lines.iter().find(|line| line.hierarchy == 0))?;
+        let below = Path::new(line.pathname.trim_start_matches('/'));
+        let path = Path::new(ROOT).join(if own.is_some() { controller } else { "" });
+        let cgroup = Self { path: path.join(below).components().collect(), unified: own.is_none() };
+        let is_inside = below.components().all(|it| matches!(it, Component::Normal(_)));
+        (is_inside && cgroup.has("cgroup.procs")).then_some(cgroup)
+    }
+
+    /// Whether it has this file.
+    pub fn has(&self, file: &str) -> bool {
+        self.path.join(file).exists()
+    }
+
+    /// The text of one of its files.
+    pub fn read(&self, file: &str) -> Option<String> {
+        fs::read_to_string(self.path.join(file)).ok().map(|text| text.trim().to_owned())
+    }
+
+    /// Whether a file lists `word`.
+    pub fn lists(&self, file: &str, word: &str) -> bool {
+        self.read(file).is_some_and(|text| text.split_whitespace().any(|it| it == word))
+    }
+
+    /// Writes one of its files.
+    pub fn write(&self, file: &str, value: impl Display) -> Result<()> {
+        write(&self.path.join(file), value)
+    }
+
+    /// Itself, its parent and so on, up to the hierarchy's root.
+    pub fn lineage(&self) -> impl Iterator<Item = Self> {
+        let all = self.path.ancestors().map(|path| Self { path: path.into(), ..*self });
+        all.take_while(|it| it.has("cgroup.procs"))
+    }
+
+    /// Its children.
+    pub fn children(&self) -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let directories = entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()));
+        directories.map(|entry| Self { path: entry.path(), ..*self })
+    }
+
+    /// The CPUs that its processes may use. Under v2 the nearest cgroup with the controller decides.
+    pub fn cpus(&self) -> Option<CpuSet> {
+        let file = if self.unified { "cpuset.cpus.effective" } else { "cpuset.effective_cpus" };
+        self.lineage().find_map(|it| it.read(file))?.parse().ok()
+    }
+}

@@ -1,0 +1,194 @@
+//! The process that outlives whoever changed the table. There is one for each journal, for as long
+//! as that holds anything.
+//!
+//! It undoes the loans of an engine that has died or frozen, gives stolen CPUs back when the taker
+//! ends, and keeps masks true. It reads the journal without the lock, which a frozen engine may hold.
+
+use super::{
+    journal::{Journal, State},
+    steward::Steward,
+    target::{ProcessId, Target},
+};
+use crate::kernel::{
+    self,
+    sched::{self, Class, SELF},
+};
+use anyhow::{Context, Result, ensure};
+use ballast_common::units::{Nanos, Pid};
+use itertools::Itertools;
+use nix::{
+    poll::{PollFd, PollFlags, poll},
+    sys::{
+        prctl,
+        signal::{SigSet, Signal},
+        signalfd::SignalFd,
+    },
+    unistd,
+};
+use std::{
+    collections::HashMap,
+    fs,
+    os::fd::AsFd,
+    path::Path,
+    process::{Command, Stdio},
+};
+
+const TICK_MILLISECONDS: u8 = 100;
+/// An engine whose pulse has not changed for this long is frozen.
+pub const SILENCE: Nanos = Nanos::millis(600);
+/// Looking at every thread takes at most one part in so many of a CPU.
+const REST: f64 = 300.0;
+
+/// Starts the journal's guard, unless there is one.
+pub fn summon(journal: &Journal) -> Result<()> {
+    let Some(post) = journal.take_post()? else { return Ok(()) };
+    let mut command = Command::new("/proc/self/exe");
+    std::os::unix::process::CommandExt::arg0(&mut command, "ballast");
+    // The lock goes with the descriptor, so the post is never vacant in between.
+    command.arg("guard").arg(&journal.root).stdin(post).stdout(Stdio::null()).stderr(Stdio::null());
+    let mut child = command.env_clear().spawn().context("cannot start Ballast's guard")?;
+    // `ballast run` collects every child's status, and may have got this one.
+    ensure!(
+        child.wait().ok().is_none_or(|status| status.success()),
+        "Ballast's guard did not start"
+    );
+    Ok(())
+}
+
+/// Ends the loans of engines that have died, and tends the table. Says whether anything is left in it.
+fn tidy(journal: &Journal, steward: &mut Steward) -> Result<bool> {
+    for pid in steward.pids() {
+        let loan = steward.state.dossiers.get(&pid).and_then(|it| it.loan.as_ref());
+        // A frozen engine's loans stay on file, since it may wake in the midst of a change.
+        if let Some(engine) = loan.map(|it| it.engine).filter(|it| Target::find(*it).is_none()) {
+            steward.end_loan(pid, engine);
+            drop(fs::remove_file(journal.pulse(engine)));
+        }
+    }
+    steward.tend()
+}
+
+/// Does the guard's work once, for a service manager that has killed both the agent and its guard.
+pub fn sweep(root: &Path) -> Result<()> {
+    let journal = Journal::at(root)?;
+    if journal.exists() { tidy(&journal, &mut Steward::open(&journal)?).map(drop) } else { Ok(()) }
+}
+
+struct Guard {
+    journal: Journal,
+    state: State,
+    edition: Option<(u64, i64, i64)>,
+    /// The journal's processes and their engines, those that still run.
+    watched: HashMap<Pid, Target>,
+    /// Each engine's last pulse, and when that was first seen.
+    pulses: HashMap<Pid, (Vec<u8>, Nanos)>,
+    next_tending: Nanos,
+}
+
+/// Guards the journal in `root`, in the background. Standard input is the post.
+pub fn run(root: &Path) -> Result<()> {
+    let journal = Journal::at(root)?;
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    signals.thread_set_mask()?;
+    let signals = SignalFd::new(&signals)?;
+    unistd::daemon(false, true)?;
+    prctl::set_name(c"ballast-guard")?;
+    // It must be able to run beside a thread that was left in the midst of its turn.
+    drop(sched::set_affinity(SELF, &crate::cpus::CpuSet::ALL));
+    kernel::hurry();
+    kernel::programs::raise_limits();
+    let (state, edition, watched, pulses, next_tending) = Default::default();
+    let mut guard = Guard { journal, state, edition, watched, pulses, next_tending };
+    let mut stopping = false;
+    while guard.journal.exists() {
+        match guard.turn(stopping) {
+            Ok(true) if !stopping => {}
+            Err(_) if !stopping => guard.next_tending = kernel::now() + Nanos::millis(1000),
+            _ => return Ok(()),
+        }
+        let fds =
+            [signals.as_fd()].into_iter().chain(guard.watched.values().map(|it| it.pidfd.as_fd()));
+        let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect_vec();
+        let _ = poll(&mut fds, TICK_MILLISECONDS);
+        let mut ready = fds.iter().map(|fd| fd.any() == Some(true)).collect_vec().into_iter();
+        stopping = ready.next() == Some(true);
+        let ended = guard.watched.keys().zip(ready).filter(|(_, ended)| *ended);
+        for pid in ended.map(|(pid, _)| *pid).collect_vec() {
+            guard.watched.remove(&pid);
+            guard.next_tending = Nanos::ZERO;
+        }
+    }
+    // Somebody has deleted the journal.
+    guard.undo_loans(|_| true);
+    Ok(())
+}
+
+impl Guard {
+    /// Says whether there is anything left to guard.
+    fn turn(&mut self, stopping: bool) -> Result<bool> {
+        self.follow_journal()?;
+        let engines = self.engines();
+        self.pulses.retain(|pid, _| engines.iter().any(|engine| engine.pid == *pid));
+        let silent = engines.into_iter().filter(|it| stopping || self.is_silent(*it)).collect_vec();
+        self.undo_loans(|engine| silent.contains(&engine));
+
+        let start = kernel::now();
+        let is_due =
+            start >= self.next_tending || !silent.is_empty() || self.state.dossiers.is_empty();
+        let Some(lock) = is_due.then(|| self.journal.try_lock()).transpose()?.flatten() else {
+            return Ok(true);
+        };
+        let mut steward = Steward::with_lock(&self.journal, lock)?;
+        let any_left = tidy(&self.journal, &mut steward)?;
+        self.next_tending = start + (kernel::now() - start).scaled(REST);
+        if !any_left {
+            // The post is given up under the lock, so the next change finds it vacant.
+            unistd::dup2_stdin(std::io::stdout())?;
+        }
+        Ok(any_left)
+    }
+
+    fn engines(&self) -> Vec<ProcessId> {
+        let loans = self.state.dossiers.values().filter_map(|it| it.loan.as_ref());
+        loans.map(|loan| loan.engine).unique_by(|it| it.pid).collect()
+    }
+
+    fn follow_journal(&mut self) -> Result<()> {
+        let edition = self.journal.edition();
+        if edition == self.edition {
+            return Ok(());
+        }
+        (self.state, self.edition) = (self.journal.read()?, edition);
+        let engines = self.engines();
+        let class = if engines.is_empty() { Class::NORMAL } else { Class::URGENT };
+        drop(class.give(SELF, 2));
+        let ids = self.state.dossiers.values().map(|it| it.id).chain(engines).collect_vec();
+        self.watched.retain(|_, target| ids.contains(&target.id));
+        for id in ids.into_iter().filter(|id| !self.watched.contains_key(&id.pid)).collect_vec() {
+            self.watched.extend(Target::find(id).map(|target| (id.pid, target)));
+            // A process that has just started is the likeliest to pin itself.
+            self.next_tending = self.next_tending.min(kernel::now() + Nanos::millis(50));
+        }
+        Ok(())
+    }
+
+    fn is_silent(&mut self, engine: ProcessId) -> bool {
+        let (pulse, now) =
+            (fs::read(self.journal.pulse(engine)).unwrap_or_default(), kernel::now());
+        let last = self.pulses.entry(engine.pid).or_insert((Vec::new(), now));
+        if last.0 != pulse {
+            *last = (pulse, now);
+        }
+        now - last.1 >= SILENCE || !self.watched.contains_key(&engine.pid)
+    }
+
+    fn undo_loans(&self, is_lost: impl Fn(ProcessId) -> bool) {
+        for (pid, dossier) in &self.state.dossiers {
+            match (dossier.loan.as_ref().filter(|it| is_lost(it.engine)), self.watched.get(pid)) {
+                (Some(_), Some(target)) => self.state.undo_loan(target),
+                (Some(loan), None) => loan.restore_groups(),
+                (None, _) => {}
+            }
+        }
+    }
+}

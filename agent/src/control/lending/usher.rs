@@ -1,0 +1,226 @@
+//! The thread on each lent CPU that makes a waiting owner give way, and gives it its turns to poll.
+//!
+//! It runs ahead of everything else there, so whenever it wakes the kernel notes on the CPU's desk
+//! what it interrupted. A waiter that only spins is put in the idle class for as long as it waits.
+//! A turn is a few microseconds in the urgent class. With no waiter about, the usher rests.
+
+use super::visitors::{Visit, Visitors};
+use crate::{
+    control::{lever::Grip, target::Target},
+    kernel::{
+        self,
+        desks::{Desks, OpenDesk},
+        sched::{self, Class, SELF},
+    },
+    lock,
+};
+use anyhow::{Context, Result};
+use ballast_common::{
+    desk::{Bell, Desk},
+    units::{Cpu, KernelPid, Nanos, Pid},
+};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::eventfd::EventFd,
+};
+use std::{
+    os::fd::AsFd,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
+    thread::{self, JoinHandle},
+};
+
+/// A waiter polls at least this often.
+pub const INTERVAL: Nanos = Nanos(950_000);
+/// With the interrupt that ends it, a turn is long enough to leave MPI.
+const TURN: Nanos = Nanos(8_000);
+/// Nothing announces that a thread begins to spin. So the usher keeps looking for this long after one did.
+const WARM: Nanos = Nanos::millis(120);
+
+/// The rank that lends a CPU.
+pub struct Owner {
+    /// The process.
+    pub target: Arc<Target>,
+    /// Its key in the kernel's maps.
+    pub tgid: KernelPid,
+    /// The threads whose class is their own affair.
+    pub special: Vec<Pid>,
+    /// Whether its waiting threads leave the CPU to guests unasked.
+    pub yields: bool,
+    /// The weight of its own scheduling group, and how many of its threads have it lowered.
+    pub group: Option<Mutex<(Grip, u32)>>,
+    /// The nanoseconds that other jobs have run on its CPUs.
+    pub visited: AtomicU64,
+}
+
+impl Owner {
+    fn give(&self, tid: Pid, class: Class) -> bool {
+        self.target.touch(tid, || class.give(tid, 0)).is_ok()
+    }
+
+    fn lower(&self, tid: Pid, lowered: bool) {
+        self.give(tid, if lowered { Class::IDLE } else { Class::NORMAL });
+        if let Some(group) = &self.group {
+            let (grip, count) = &mut *lock(group);
+            *count = if lowered { *count + 1 } else { *count - 1 };
+            if *count == u32::from(lowered) {
+                drop(grip.set(lowered));
+            }
+        }
+    }
+}
+
+/// A world's ushers. When this is dropped they undo what they did, and end.
+pub struct Ushers {
+    stop: Arc<(AtomicBool, EventFd)>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Ushers {
+    /// Starts one on each of `posts`.
+    pub fn start(
+        desks: &Arc<Desks>,
+        posts: impl Iterator<Item = (Cpu, Arc<Owner>)>,
+        visitors: Option<&Arc<Visitors>>,
+    ) -> Result<Self> {
+        let mut ushers =
+            Self { stop: Arc::new((false.into(), crate::doorbell()?)), threads: Vec::new() };
+        let (report, reports) = mpsc::channel();
+        for (cpu, owner) in posts {
+            let (desks, stop, report, visitors) =
+                (Arc::clone(desks), Arc::clone(&ushers.stop), report.clone(), visitors.cloned());
+            let work = move || match take_post(&desks, cpu, &owner) {
+                Ok(desk) => {
+                    drop(report);
+                    let (lease, visit, last_wait, forced_until) = Default::default();
+                    Usher { cpu, desk, owner, visitors, lease, visit, last_wait, forced_until }
+                        .work(&stop);
+                }
+                Err(error) => drop(report.send(error)),
+            };
+            ushers.threads.push(
+                thread::Builder::new().name("usher".into()).stack_size(128 << 10).spawn(work)?,
+            );
+        }
+        drop(report);
+        reports.recv().map_or(Ok(ushers), Err)
+    }
+}
+
+impl Drop for Ushers {
+    fn drop(&mut self) {
+        self.stop.0.store(true, Relaxed);
+        let _ = self.stop.1.write(1);
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+fn take_post(desks: &Arc<Desks>, cpu: Cpu, owner: &Owner) -> Result<OpenDesk> {
+    sched::set_affinity(SELF, &cpu.into())
+        .with_context(|| format!("Ballast may not run on CPU {cpu}"))?;
+    Class::URGENT.give(SELF, 1).context("Ballast may not use real-time priority")?;
+    desks.open(cpu, owner.tgid, Pid(nix::unistd::gettid().as_raw().cast_unsigned()))
+}
+
+struct Usher {
+    cpu: Cpu,
+    desk: OpenDesk,
+    owner: Arc<Owner>,
+    visitors: Option<Arc<Visitors>>,
+    /// The waiter that is lowered, and since when.
+    lease: Option<(Pid, Nanos)>,
+    /// Another job's thread that is here.
+    visit: Option<Visit>,
+    last_wait: Nanos,
+    /// A waiter that yields gets its turns from the usher until then, since it has missed one.
+    forced_until: Nanos,
+}
+
+impl Usher {
+    fn work(mut self, (stopping, stop): &(AtomicBool, EventFd)) {
+        let (mut before, mut looked) = (self.desk.read(), kernel::now());
+        self.last_wait = looked;
+        while !stopping.load(Relaxed) {
+            let (desk, now) = (self.desk.read(), kernel::now());
+            let needs_help = !self.owner.yields || self.visitors.is_some();
+            if self.visit.is_some() {
+                let away = (desk.displaced - before.displaced) - (desk.lent - before.lent);
+                self.owner.visited.fetch_add(away.0, Relaxed);
+            }
+            let is_waiting = self.attend(&desk, &before, looked, needs_help);
+            if is_waiting || desk.waiter != Pid(0) || desk.displaced != before.displaced {
+                self.last_wait = now;
+            }
+            (before, looked) = (desk, kernel::now());
+            // A waiter that yields rings when it loses the CPU. One that has it needs nobody.
+            let is_out = desk.left != Nanos::ZERO && desk.left != desk.interrupted;
+            if if needs_help { now - self.last_wait < WARM } else { is_out } {
+                thread::sleep((now + INTERVAL - looked).into());
+                continue;
+            }
+            self.desk.set_bell(if needs_help { Bell::SEEN } else { Bell::DISPLACED });
+            let mut fds =
+                [self.desk.bell(), stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let _ = poll(&mut fds, PollTimeout::NONE);
+            self.desk.set_bell(Bell::OFF);
+            self.last_wait = kernel::now();
+        }
+        self.end_lease();
+    }
+
+    /// Does what the waiter needs, and says whether there is one still.
+    fn attend(&mut self, desk: &Desk, before: &Desk, looked: Nanos, needs_help: bool) -> bool {
+        let waiter = desk.waiter;
+        if self.lease.is_some_and(|(tid, _)| tid != waiter) {
+            self.end_lease();
+        }
+        if waiter == Pid(0) || self.owner.special.contains(&waiter) {
+            return false;
+        }
+        let (now, had_cpu) =
+            (kernel::now(), desk.left == Nanos::ZERO || desk.left == desk.interrupted);
+        let is_overdue = !had_cpu && now - desk.left > INTERVAL;
+        if is_overdue && desk.polled < looked {
+            self.forced_until = now + WARM;
+        }
+        if !had_cpu && (needs_help || now < self.forced_until) && !self.give_turn(waiter) {
+            self.end_lease();
+            return false;
+        }
+        if needs_help && self.lease.is_none() {
+            self.owner.lower(waiter, true);
+            self.lease = Some((waiter, now));
+        }
+        if let (Some(visitors), Some((_, since))) = (&self.visitors, self.lease) {
+            // The job's own guests come first, and a visitor that sleeps is of no use.
+            let has_guests = desk.lent != before.lent && self.visit.is_none();
+            if had_cpu && !has_guests && now - since >= INTERVAL {
+                let is_first = self.visit.take().is_none();
+                self.visit = visitors.invite(self.cpu, is_first);
+            }
+        }
+        true
+    }
+
+    /// Says whether the waiter still waits after it.
+    fn give_turn(&mut self, waiter: Pid) -> bool {
+        if self.owner.give(waiter, Class::URGENT) {
+            thread::sleep(TURN.into());
+        } else {
+            // Its cgroup has no real-time budget. All that can be done is not to hold it back.
+            return false;
+        }
+        self.owner.give(waiter, if self.lease.is_some() { Class::IDLE } else { Class::NORMAL });
+        self.desk.read().waiter == waiter
+    }
+
+    fn end_lease(&mut self) {
+        self.visit = None;
+        if let Some((tid, _)) = self.lease.take() {
+            self.owner.lower(tid, false);
+        }
+    }
+}

@@ -1,0 +1,357 @@
+//! What users ask of the table. The agent carries an order out for them, and without one they do it
+//! themselves, by the same code.
+
+use super::{
+    cgroup,
+    dossier::{Enforcer, Reservation},
+    journal::Journal,
+    placement::{self, Policy},
+    steward::Steward,
+    table::Conflict,
+    target::Target,
+    topology::Topology,
+};
+use crate::{cpus::CpuSet, discover::identity::Identity, kernel::sched, record::user_and_job};
+use anyhow::{Context, Result, bail, ensure};
+use ballast_common::units::{Pid, RankId};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+/// One order.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    /// A line for each rank, and for each process that is steered.
+    List,
+    /// A line for this process.
+    Get(Pid),
+    /// Gives a process a mask.
+    Set {
+        /// The process.
+        pid: Pid,
+        /// The mask.
+        cpus: Box<CpuSet>,
+        /// Whether CPUs are taken from their owners.
+        steal: bool,
+        /// How the mask is enforced.
+        enforcer: Enforcer,
+    },
+    /// Gives a process the masks that it started with.
+    Reset(Pid),
+    /// Places a job's ranks by a policy.
+    Place {
+        /// The job's id.
+        job: String,
+        /// The policy's text.
+        policy: String,
+    },
+    /// Turns a job's lending on or off.
+    Lend {
+        /// The job's id.
+        job: String,
+        /// Which.
+        on: bool,
+    },
+    /// A process and its descendants ask for other jobs' waiting time.
+    Borrow(Pid),
+}
+
+/// A running rank.
+#[derive(Clone)]
+pub struct Rank {
+    /// Who it is.
+    pub identity: Arc<Identity>,
+    /// The process.
+    pub target: Arc<Target>,
+}
+
+/// One process, as the table has it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Line {
+    /// Its id.
+    pub pid: Pid,
+    /// Its user.
+    pub uid: u32,
+    /// Its name.
+    pub program: String,
+    /// Its job, if it is a rank.
+    pub job: Option<String>,
+    /// Its rank.
+    pub rank: Option<RankId>,
+    /// Where its threads may run, by the kernel's word. Guests on others' CPUs are left out.
+    pub mask: CpuSet,
+    /// The part of that which it owns.
+    pub owns: CpuSet,
+    /// Its mask before anything was done.
+    pub start: CpuSet,
+    /// What has been stolen from it.
+    pub lost: CpuSet,
+    /// What holds it to its mask, if it is steered.
+    pub enforcer: Option<Enforcer>,
+    /// Whether it lends its waiting time.
+    pub lends: bool,
+    /// Whether it asks for other jobs'.
+    pub borrows: bool,
+}
+
+/// What came of an order.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Outcome {
+    /// The processes that it was about, as they are now.
+    pub lines: Vec<Line>,
+    /// What the user should know.
+    pub notes: Vec<String>,
+}
+
+/// Who gives an order, and what there is to steer.
+pub struct Setting<'a> {
+    /// The journal.
+    pub journal: &'a Journal,
+    /// The user. Root may steer anybody's processes.
+    pub uid: u32,
+    /// The node's ranks.
+    pub ranks: &'a [Rank],
+}
+
+impl Order {
+    /// The process that it names.
+    pub fn pid(&mut self) -> Option<&mut Pid> {
+        match self {
+            Self::Get(pid) | Self::Reset(pid) | Self::Borrow(pid) | Self::Set { pid, .. } => {
+                Some(pid)
+            }
+            Self::List | Self::Place { .. } | Self::Lend { .. } => None,
+        }
+    }
+
+    /// Whether it changes anything.
+    pub fn steers(&self) -> bool {
+        !matches!(self, Self::List | Self::Get(_))
+    }
+}
+
+impl Setting<'_> {
+    fn may_steer(&self, owner: u32) -> bool {
+        [0, owner].contains(&self.uid)
+    }
+
+    fn targets(&self) -> impl Iterator<Item = &Arc<Target>> {
+        self.ranks.iter().map(|rank| &rank.target)
+    }
+
+    /// Carries `order` out. After an error, nothing has changed.
+    pub fn carry_out(&self, order: &Order) -> Result<Outcome> {
+        let target = order.clone().pid().map(|pid| self.open(*pid)).transpose()?;
+        let mut steward = Steward::open(self.journal)?;
+        target.iter().try_for_each(|target| steward.enter(target))?;
+        let mut pids = target.iter().map(|target| target.id.pid).collect_vec();
+        match order {
+            Order::List => {
+                steward.survey(&CpuSet::ALL, self.targets());
+                let dossiers = steward.state.dossiers.values();
+                pids.extend(dossiers.filter(|it| self.may_steer(it.uid)).map(|it| it.id.pid));
+            }
+            Order::Get(_) => {}
+            Order::Set { pid, cpus, steal, enforcer } => self
+                .set(&mut steward, *pid, cpus, *steal, *enforcer)
+                .with_context(|| format!("cannot give process {pid} {}", cpus.named()))?,
+            Order::Reset(pid) => {
+                steward.state.table.reset(*pid);
+                steward.entry(*pid).into_iter().for_each(|(dossier, _)| dossier.reservation = None);
+                steward.commit(None)?;
+                if let Some((_, tenant)) = steward.entry(*pid).filter(|(_, it)| it.is_steered()) {
+                    let lost = tenant.lost.named();
+                    steward
+                        .notes
+                        .push(format!("{lost} will come back when the taker ends or is reset"));
+                }
+            }
+            Order::Place { job, policy } => {
+                pids = self.enter_job(&mut steward, job)?;
+                let policy = policy.parse().map_err(anyhow::Error::msg)?;
+                self.place_job(&mut steward, &pids, &policy)?;
+            }
+            Order::Lend { job, on } => {
+                pids = self.enter_job(&mut steward, job)?;
+                for pid in &pids {
+                    steward.entry(*pid).into_iter().for_each(|(it, _)| it.lends = Some(*on));
+                }
+                steward.commit(None)?;
+            }
+            Order::Borrow(pid) => {
+                steward.entry(*pid).into_iter().for_each(|(dossier, _)| dossier.borrows = true);
+                steward.commit(None)?;
+            }
+        }
+        let lines = self.lines(&mut steward, &pids);
+        Ok(Outcome { lines, notes: std::mem::take(&mut steward.notes) })
+    }
+
+    fn open(&self, pid: Pid) -> Result<Arc<Target>> {
+        let target = Target::open(pid)?;
+        let owner = target.user()?;
+        ensure!(self.may_steer(owner), "process {pid} is not yours: it belongs to user {owner}");
+        Ok(Arc::new(target))
+    }
+
+    fn set(
+        &self,
+        steward: &mut Steward,
+        pid: Pid,
+        cpus: &CpuSet,
+        steal: bool,
+        enforcer: Enforcer,
+    ) -> Result<()> {
+        let online = cgroup::online()?;
+        let absent = cpus - &online;
+        ensure!(
+            absent.is_empty(),
+            "this node has no {} online, only {}",
+            absent.named(),
+            online.named()
+        );
+        steward.survey(cpus, self.targets());
+        let (before, state) = (steward.state.table.clone(), &mut steward.state);
+        let may = |owner| self.may_steer(state.dossiers[&owner].uid);
+        state.table.wish(
+            pid,
+            cpus,
+            if steal { Conflict::Steal(&may) } else { Conflict::Refuse },
+        )?;
+        let changed = state.table.tenants.iter().filter(|(other, it)| {
+            **other == pid
+                || it.lost != before.tenants[other].lost && it.wish.is_none() && it.is_steered()
+        });
+        for other in changed.map(|(other, _)| *other).collect_vec() {
+            if let Some((target, (dossier, _))) = steward.target(other).zip(steward.entry(other)) {
+                let note = dossier.choose(&target, enforcer)?;
+                steward.notes.extend(note);
+            }
+        }
+        steward.commit(Some(pid))?;
+        ensure!(steward.target(pid).is_some_and(|it| !it.threads().is_empty()), "it has ended");
+        Ok(())
+    }
+
+    /// Puts a job's ranks in the table, and gives them in order.
+    fn enter_job(&self, steward: &mut Steward, given: &str) -> Result<Vec<Pid>> {
+        let (user, job) = user_and_job(given);
+        let ranks = self.ranks.iter().filter(|Rank { identity, target }| {
+            identity.job() == job
+                && user.is_none_or(|it| it == identity.user || it == identity.uid.to_string())
+                && target.user().is_ok_and(|owner| self.may_steer(owner))
+        });
+        let ranks = ranks
+            .sorted_by_key(|it| (&it.identity.seat.world, it.identity.seat.rank))
+            .collect_vec();
+        match ranks.iter().map(|it| it.identity.uid).unique().collect_vec().as_slice() {
+            [] => bail!("no job {given} of yours runs on this node: see `ballast mask list`"),
+            [_] => ranks
+                .iter()
+                .map(|it| steward.enter(&it.target).map(|()| it.target.id.pid))
+                .collect(),
+            users => bail!(
+                "users {} each have a job {job}: ask for USER:{job}",
+                users.iter().join(" and ")
+            ),
+        }
+    }
+
+    /// Steps of one job that have their own CPUs are placed apart.
+    fn place_job(&self, steward: &mut Steward, pids: &[Pid], policy: &Policy) -> Result<()> {
+        steward.survey(&CpuSet::ALL, self.targets());
+        let live = pids
+            .iter()
+            .filter_map(|pid| Some((steward.state.table.tenants.get(pid)?.bound.clone(), *pid)));
+        for (bound, pids) in live.into_group_map() {
+            let pool = free(steward, &bound, |pid| pids.contains(&pid));
+            let masks = plan(policy, &bound, &pool, u32::try_from(pids.len())?)?;
+            for (pid, mask) in pids.into_iter().zip(masks) {
+                steward.state.table.wish(pid, &mask, Conflict::Share)?;
+                steward.entry(pid).into_iter().for_each(|(dossier, _)| dossier.reservation = None);
+            }
+        }
+        steward.commit(None)
+    }
+
+    /// Binds a rank that is starting to its part of its launch's plan, and gives that part.
+    pub fn place_rank(&self, Rank { identity, target }: &Rank, policy: &Policy) -> Result<CpuSet> {
+        let local =
+            identity.seat.local.context("its launcher does not number the ranks of a node")?;
+        let (mut steward, pid, world) =
+            (Steward::open(self.journal)?, identity.pid, &identity.seat.world);
+        steward.enter(target)?;
+        let bound = steward.state.table.tenants[&pid].bound.clone();
+        let peers = steward.state.dossiers.values().filter(|it| it.uid == identity.uid);
+        let earlier = peers.filter_map(|it| it.reservation.as_ref()).find(|it| it.world == *world);
+        let earlier = earlier.map(|it| it.pool.clone());
+        let pool = earlier.unwrap_or_else(|| {
+            let others = self.ranks.iter().filter(|it| it.identity.seat.world != *world);
+            steward.survey(&bound, others.map(|it| &it.target));
+            free(&steward, &bound, |other| other == pid)
+        });
+        let masks = plan(policy, &bound, &pool, local.ranks)?;
+        let mask = masks.get(local.index as usize).context("the plan has no mask for it")?;
+        steward.state.table.wish(pid, mask, Conflict::Share)?;
+        let reservation = Reservation { world: world.clone(), pool, cpus: masks.iter().collect() };
+        if let Some((dossier, _)) = steward.entry(pid) {
+            dossier.reservation = Some(reservation);
+        }
+        steward.commit(Some(pid))?;
+        Ok(mask.clone())
+    }
+
+    fn lines(&self, steward: &mut Steward, pids: &[Pid]) -> Vec<Line> {
+        let grants = steward.state.table.grants();
+        let owned =
+            grants.iter().filter_map(|(cpu, word)| Some((word.owner()?, *cpu))).into_group_map();
+        let line = |&pid: &Pid| {
+            let (target, (dossier, tenant)) = steward.target(pid).zip(steward.entry(pid))?;
+            let identity =
+                self.ranks.iter().find(|it| it.target.id == target.id).map(|it| &it.identity);
+            let enforcer =
+                if dossier.fence.is_some() { Enforcer::Cpuset } else { Enforcer::Affinity };
+            Some(Line {
+                pid,
+                uid: dossier.uid,
+                program: target.name.clone(),
+                job: identity.map(|it| it.job()),
+                rank: identity.map(|it| it.seat.rank),
+                mask: match dossier.loan {
+                    Some(_) => tenant.lent.clone().unwrap_or(tenant.mask()),
+                    None => target.masks().values().collect(),
+                },
+                owns: owned.get(&pid).into_iter().flatten().copied().collect(),
+                start: tenant.start.clone(),
+                lost: tenant.lost.clone(),
+                enforcer: tenant.is_steered().then_some(enforcer),
+                lends: tenant.lent.is_some(),
+                borrows: dossier.borrows,
+            })
+        };
+        pids.iter().filter_map(line).collect()
+    }
+}
+
+/// Fails if a launch from this process could not be placed beside the processes in `lines`.
+pub fn check_room(policy: &Policy, ranks: u32, lines: &[Line]) -> Result<()> {
+    let bound = sched::affinity(sched::SELF)?;
+    let pool = lines.iter().fold(bound.clone(), |pool, line| &pool - &line.owns);
+    plan(policy, &bound, &pool, ranks).map(drop)
+}
+
+/// The part of `bound` that other jobs neither hold nor were placed on.
+fn free(steward: &Steward, bound: &CpuSet, ours: impl Fn(Pid) -> bool) -> CpuSet {
+    let others = steward.state.dossiers.values().filter(|it| !ours(it.id.pid));
+    let reserved: CpuSet = others.filter_map(|it| Some(&it.reservation.as_ref()?.cpus)).collect();
+    &steward.state.table.free(bound, &ours) - &reserved
+}
+
+fn plan(policy: &Policy, bound: &CpuSet, pool: &CpuSet, ranks: u32) -> Result<Vec<CpuSet>> {
+    let masks = placement::place(&*Topology::of_this_node()?, pool, policy, ranks, 1);
+    match bound - pool {
+        taken if taken.is_empty() => masks,
+        taken => masks.with_context(|| format!("other jobs hold {}", taken.named())),
+    }
+}

@@ -1,0 +1,209 @@
+//! The only way to change the table: lock the journal, change what it says, write it, and only then
+//! change the processes.
+
+use super::{
+    dossier::Dossier,
+    guard,
+    journal::{Journal, State},
+    table::Tenant,
+    target::{ProcessId, Target},
+};
+use crate::{cpus::CpuSet, kernel::sched};
+use anyhow::Result;
+use ballast_common::units::Pid;
+use itertools::Itertools;
+use std::{collections::HashMap, fs::File, sync::Arc};
+
+/// The journal, locked. What is not committed is forgotten.
+pub struct Steward<'a> {
+    journal: &'a Journal,
+    _lock: File,
+    /// The journal's processes, and others that have been entered for their CPUs' sake.
+    pub state: State,
+    written: State,
+    open: HashMap<Pid, Arc<Target>>,
+    /// What the one who asked should know.
+    pub notes: Vec<String>,
+}
+
+impl<'a> Steward<'a> {
+    /// Waits for the lock, and reads the journal.
+    pub fn open(journal: &'a Journal) -> Result<Self> {
+        Self::with_lock(journal, journal.lock()?)
+    }
+
+    /// The same, for a caller that has the lock.
+    pub fn with_lock(journal: &'a Journal, lock: File) -> Result<Self> {
+        let (state, (open, notes)) = (journal.read()?, Default::default());
+        let mut steward = Self { journal, _lock: lock, written: state.clone(), state, open, notes };
+        for pid in steward.pids().into_iter().filter(|pid| !sched::has_thread(*pid, *pid)) {
+            steward.forget(pid);
+        }
+        Ok(steward)
+    }
+
+    /// The processes in the table.
+    pub fn pids(&self) -> Vec<Pid> {
+        self.state.dossiers.keys().copied().collect()
+    }
+
+    /// A process's two entries.
+    pub fn entry(&mut self, pid: Pid) -> Option<(&mut Dossier, &mut Tenant)> {
+        self.state.dossiers.get_mut(&pid).zip(self.state.table.tenants.get_mut(&pid))
+    }
+
+    /// A process of the table. One that has ended is forgotten, and its CPUs are given back.
+    pub fn target(&mut self, pid: Pid) -> Option<Arc<Target>> {
+        if !self.open.contains_key(&pid) {
+            match Target::find(self.state.dossiers.get(&pid)?.id) {
+                Some(target) => drop(self.open.insert(pid, Arc::new(target))),
+                None => self.forget(pid),
+            }
+        }
+        self.open.get(&pid).cloned()
+    }
+
+    fn forget(&mut self, pid: Pid) {
+        let Some(mut dossier) = self.state.dossiers.remove(&pid) else { return };
+        if let Some(loan) = &dossier.loan {
+            loan.restore_groups();
+        }
+        if let Err(error) = dossier.remove_fence() {
+            tracing::warn!("{error:#}");
+        }
+        self.state.table.remove(pid);
+    }
+
+    /// Puts a process in the table, or brings its job's CPUs up to date if it is there.
+    pub fn enter(&mut self, target: &Arc<Target>) -> Result<()> {
+        let pid = target.id.pid;
+        match self.entry(pid) {
+            Some((dossier, tenant)) if dossier.id == target.id => {
+                tenant.bound = dossier.bound(target)?;
+            }
+            _ => {
+                self.forget(pid);
+                let (dossier, tenant) = Dossier::open(target)?;
+                self.state.dossiers.insert(pid, dossier);
+                self.state.table.tenants.insert(pid, tenant);
+            }
+        }
+        self.open.insert(pid, Arc::clone(target));
+        Ok(())
+    }
+
+    /// Makes the table true for `cpus`: it gets those of `ranks` that run there, and loses the dead.
+    pub fn survey<'b>(&mut self, cpus: &CpuSet, ranks: impl IntoIterator<Item = &'b Arc<Target>>) {
+        let is_there = |mask: &CpuSet| !(mask & cpus).is_empty();
+        for pid in self.pids() {
+            if is_there(&self.state.table.tenants[&pid].mask()) {
+                self.target(pid);
+            }
+        }
+        for rank in ranks {
+            if !self.state.dossiers.contains_key(&rank.id.pid)
+                && rank.masks().values().any(is_there)
+            {
+                // It may have ended.
+                drop(self.enter(rank));
+            }
+        }
+    }
+
+    fn write(&mut self) -> Result<()> {
+        let mut kept = self.state.clone();
+        kept.dossiers.retain(|pid, dossier| dossier.matters(&kept.table.tenants[pid]));
+        kept.table.tenants.retain(|pid, _| kept.dossiers.contains_key(pid));
+        if kept != self.written {
+            self.journal.write(&kept)?;
+            self.written = kept;
+        }
+        Ok(())
+    }
+
+    fn behind(&self) -> Vec<Pid> {
+        let tenants = self.state.table.tenants.iter();
+        let behind = tenants.filter(|(pid, tenant)| self.state.dossiers[pid].is_behind(tenant));
+        // Those that were stolen from make room first.
+        behind.sorted_by_key(|(_, tenant)| tenant.lost.is_empty()).map(|(pid, _)| *pid).collect()
+    }
+
+    fn enforce(&mut self, pid: Pid) -> Result<()> {
+        let Some((target, (dossier, tenant))) = self.target(pid).zip(self.entry(pid)) else {
+            return Ok(());
+        };
+        let enforced = dossier.enforce(&target, tenant);
+        // Some threads may have moved, so it stays in the journal.
+        dossier.applied =
+            enforced.as_ref().map_or(Some(CpuSet::default()), |_| dossier.applied.clone());
+        self.notes.extend(enforced?);
+        Ok(())
+    }
+
+    /// Writes the journal and makes it true. If a process cannot be moved, all go back.
+    /// `again` is enforced even if the table has not changed.
+    pub fn commit(&mut self, again: Option<Pid>) -> Result<()> {
+        let before = self.written.table.clone();
+        self.write()?;
+        let pids = self.behind().into_iter().chain(again).unique().collect_vec();
+        let result = pids.into_iter().try_for_each(|pid| self.enforce(pid));
+        if result.is_err() {
+            for (pid, tenant) in &mut self.state.table.tenants {
+                let untouched = Tenant::new(tenant.start.clone(), tenant.bound.clone());
+                *tenant = before.tenants.get(pid).cloned().unwrap_or(untouched);
+            }
+            for pid in self.behind() {
+                if self.enforce(pid).is_err() {
+                    self.entry(pid).into_iter().for_each(|(dossier, _)| dossier.applied = None);
+                }
+            }
+        }
+        self.write()?;
+        if !self.written.dossiers.is_empty() {
+            guard::summon(self.journal)?;
+        }
+        result
+    }
+
+    /// Follows what has happened to every process: its end, a change of its cpuset, a CPU that
+    /// has gone or come, and threads that have strayed. Says whether any process is left.
+    pub fn tend(&mut self) -> Result<bool> {
+        let log = |result: Result<()>| result.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        for pid in self.pids() {
+            if let Some(target) = self.target(pid) {
+                log(self.enter(&target));
+            }
+        }
+        self.write()?;
+        let behind = self.behind();
+        for pid in self.pids() {
+            if behind.contains(&pid) {
+                log(self.enforce(pid));
+            } else if let Some((target, (dossier, tenant))) = self.target(pid).zip(self.entry(pid))
+            {
+                log(dossier.repair(&target, tenant));
+            }
+        }
+        self.write()?;
+        Ok(!self.written.dossiers.is_empty())
+    }
+
+    /// Undoes a process's loan, if it has one from `engine`.
+    pub fn end_loan(&mut self, pid: Pid, engine: ProcessId) {
+        if self
+            .state
+            .dossiers
+            .get(&pid)
+            .and_then(|it| it.loan.as_ref())
+            .is_none_or(|it| it.engine != engine)
+        {
+            return;
+        }
+        if let Some(target) = self.target(pid) {
+            self.state.undo_loan(&target);
+        }
+        if let Some((dossier, tenant)) = self.entry(pid) {
+            (dossier.loan, tenant.lent) = (None, None);
+        }
+    }
+}

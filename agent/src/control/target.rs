@@ -1,0 +1,164 @@
+//! A process that may be steered, held in a way that a reused id cannot be taken for.
+//!
+//! Its /proc directory stays open, and goes stale when it ends. The scheduler's calls take only a
+//! thread id, so each comes just after a check that the thread is still this process's.
+
+use super::pins::Masks;
+use crate::{cpus::CpuSet, discover::launcher::ancestors, kernel::sched};
+use anyhow::{Context, Result, bail, ensure};
+use ballast_common::units::Pid;
+use nix::{dir::Dir, sys::stat::fstat};
+use procfs::process::{Process, StatFlags};
+use serde::{Deserialize, Serialize};
+use std::{collections::VecDeque, io::Read, os::fd::OwnedFd};
+
+/// Threads that keep being born on the old mask are chased this many times.
+const MAX_ROUNDS: usize = 64;
+/// Each descendant takes two descriptors.
+const MAX_FAMILY: usize = 2048;
+
+/// Names one process until the node is booted again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessId {
+    /// Its id.
+    pub pid: Pid,
+    /// When it started, in clock ticks.
+    born: u64,
+    /// From Linux 6.9 no two processes' descriptors have the same inode.
+    inode: u64,
+}
+
+/// An open process.
+pub struct Target {
+    /// Its name for the journal.
+    pub id: ProcessId,
+    /// The name of its first thread.
+    pub name: String,
+    /// Its directory in /proc.
+    pub process: Process,
+    /// Readable once it has ended.
+    pub pidfd: OwnedFd,
+}
+
+impl Target {
+    /// The process that has this id now.
+    pub fn open(pid: Pid) -> Result<Self> {
+        let missing = || format!("there is no process {pid}");
+        let process = Process::new(pid.raw()).ok().with_context(missing)?;
+        let Ok(pidfd) = sched::pidfd(pid) else {
+            let owner = process.status().ok().with_context(missing)?.tgid;
+            ensure!(owner == pid.raw(), "{pid} is a thread of process {owner}");
+            bail!(missing());
+        };
+        // If the directory still answers, the descriptor is of the same process.
+        let stat = stat_of(&process, pid).with_context(missing)?;
+        ensure!(stat.state != 'Z' || threads_of(&process).len() > 1, "process {pid} has ended");
+        ensure!(stat.flags & StatFlags::PF_KTHREAD.bits() == 0, "{pid} is a kernel thread");
+        let id = ProcessId { pid, born: stat.starttime, inode: fstat(&pidfd)?.st_ino };
+        Ok(Self { id, name: stat.comm, process, pidfd })
+    }
+
+    /// That very process, if it still runs.
+    pub fn find(id: ProcessId) -> Option<Self> {
+        Self::open(id.pid).ok().filter(|target| target.id == id)
+    }
+
+    /// Its user. One that has changed its user, as sudo does, is root's.
+    pub fn user(&self) -> Result<u32> {
+        let status = self.process.status()?;
+        Ok(if [status.euid, status.suid] == [status.ruid; 2] { status.ruid } else { 0 })
+    }
+
+    /// Its threads. There are none once it has ended.
+    pub fn threads(&self) -> Vec<Pid> {
+        threads_of(&self.process)
+    }
+
+    /// Its children, where the kernel lists them.
+    pub fn children(&self) -> Vec<Pid> {
+        let mut text = String::new();
+        for tid in self.threads() {
+            let file = self.process.open_relative(format!("task/{tid}/children"));
+            drop(file.map(|mut file| file.read_to_string(&mut text)));
+        }
+        text.split_whitespace().filter_map(|pid| pid.parse().ok().map(Pid)).collect()
+    }
+
+    /// Its descendants of its own user, parents first, as far down as they are `wanted`.
+    pub fn family(&self, wanted: impl Fn(Pid) -> bool) -> Vec<Self> {
+        let (user, mut family) = (self.user().ok(), Vec::new());
+        let mut next = VecDeque::from(self.children());
+        while let Some(pid) = next.pop_front().filter(|_| family.len() < MAX_FAMILY) {
+            if wanted(pid)
+                && let Ok(child) = Self::open(pid)
+                && child.user().ok() == user
+            {
+                next.extend(child.children());
+                family.push(child);
+            }
+        }
+        family
+    }
+
+    /// Whether it is `other`, or descends from it.
+    pub fn descends_from(&self, other: &Self) -> bool {
+        self.id == other.id || ancestors(&self.process).any(|it| it.pid == other.process.pid)
+    }
+
+    /// Whether a thread runs, or waits for a CPU.
+    pub fn is_runnable(&self, tid: Pid) -> bool {
+        stat_of(&self.process, tid).is_some_and(|stat| stat.state == 'R')
+    }
+
+    /// Each thread's mask.
+    pub fn masks(&self) -> Masks {
+        self.threads()
+            .into_iter()
+            .filter_map(|tid| Some((tid, sched::affinity(tid).ok()?)))
+            .collect()
+    }
+
+    /// Does `change` to a thread, unless that has ended.
+    pub fn touch(&self, tid: Pid, change: impl FnOnce() -> std::io::Result<()>) -> Result<()> {
+        match sched::has_thread(self.id.pid, tid).then(change) {
+            Some(Err(error)) if error.raw_os_error() != Some(libc::ESRCH) => Err(error)
+                .with_context(|| format!("cannot steer thread {tid} of process {}", self.id.pid)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives threads the masks in `plan`, and then those that `more` asks for, until a reading of
+    /// all masks leaves nothing to do. `now` is the last reading.
+    pub fn pin(
+        &self,
+        mut now: Masks,
+        mut plan: Masks,
+        more: impl Fn(&Masks) -> Masks,
+    ) -> Result<()> {
+        for round in 0..MAX_ROUNDS {
+            plan.retain(|tid, cpus| now.get(tid).is_some_and(|it| it != cpus));
+            if plan.is_empty() && round > 0 {
+                return Ok(());
+            }
+            for (&tid, cpus) in &plan {
+                self.touch(tid, || sched::set_affinity(tid, cpus))?;
+            }
+            now = self.masks();
+            plan = more(&now);
+        }
+        let cpus: CpuSet = now.values().collect();
+        bail!("the threads of process {} keep moving themselves, to {}", self.id.pid, cpus.named())
+    }
+}
+
+/// One thread's own file. The process's adds up all threads, which takes long.
+fn stat_of(process: &Process, tid: Pid) -> Option<procfs::process::Stat> {
+    process.read(format!("task/{tid}/stat")).ok()
+}
+
+/// procfs would open each thread's directory.
+fn threads_of(process: &Process) -> Vec<Pid> {
+    let directory = process.open_relative("task").ok().and_then(|it| Dir::from_fd(it.into()).ok());
+    let entries = directory.into_iter().flatten().map_while(Result::ok);
+    entries.filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok().map(Pid)).collect()
+}

@@ -1,0 +1,114 @@
+//! What the kernel programs note of a CPU that is lent, for the thread that lets guests onto it.
+//!
+//! Both sides touch a desk only while they run on its CPU, so neither sees the other's half-done work.
+
+use crate::units::{KernelPid, Nanos, Pid};
+use bytemuck::{Pod, Zeroable};
+
+/// What a resting usher is to be woken for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Bell(u32);
+
+impl Bell {
+    /// Nothing.
+    pub const OFF: Self = Self(0);
+    /// A waiter that loses the CPU.
+    pub const DISPLACED: Self = Self(1);
+    /// Any sight of a waiter.
+    pub const SEEN: Self = Self(2);
+}
+
+/// One CPU. It fills a cache line.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Desk {
+    /// The process that lends it, or zero.
+    pub owner: KernelPid,
+    /// The agent's thread on it.
+    pub usher: Pid,
+    /// Turned off when it is rung.
+    pub bell: Bell,
+    /// The owner's thread that was last seen polling in MPI here, or zero if it has stopped.
+    pub waiter: Pid,
+    /// When the waiter last lost the CPU, or zero if it has it.
+    pub left: Nanos,
+    /// When the waiter last lost the CPU to the usher.
+    pub interrupted: Nanos,
+    /// When the waiter last got the CPU.
+    pub polled: Nanos,
+    /// The time that other measured processes have run here.
+    pub lent: Nanos,
+    /// The time that waiters have been kept off it.
+    pub displaced: Nanos,
+    padding: u64,
+}
+
+impl Desk {
+    /// Takes note of what a thread of the owner is doing. `next` is who takes the CPU from it, if
+    /// anybody does. Says whether to ring the bell.
+    #[inline(always)]
+    pub fn sight(&mut self, tid: Pid, waits: bool, next: Option<Pid>, now: Nanos) -> bool {
+        if !waits {
+            if self.waiter == tid {
+                (self.waiter, self.left) = Default::default();
+            }
+            return false;
+        }
+        (self.waiter, self.left) = (tid, if next.is_some() { now } else { Nanos::ZERO });
+        if next == Some(self.usher) {
+            self.interrupted = now;
+            return false;
+        }
+        let rings = self.bell >= if next.is_some() { Bell::DISPLACED } else { Bell::SEEN };
+        if rings {
+            self.bell = Bell::OFF;
+        }
+        rings
+    }
+
+    /// Takes note that a thread of the owner gets the CPU.
+    #[inline(always)]
+    pub fn seat(&mut self, tid: Pid, now: Nanos) {
+        if self.waiter == tid && self.left != Nanos::ZERO {
+            self.displaced += now - self.left;
+            (self.left, self.polled) = (Nanos::ZERO, now);
+        }
+    }
+}
+
+/// Whether a thread in MPI is moving or reducing data, and so is not waiting. `code` is the eight
+/// bytes at its instruction pointer, and `call` the system call that it is in, if any.
+///
+/// Copies and reductions are vector or string instructions, or reads and writes. Polling is neither.
+#[inline(always)]
+pub fn moves_data(code: u64, call: u64) -> bool {
+    // pread64, pwrite64, preadv, pwritev, process_vm_readv and process_vm_writev on x86-64.
+    let transfers = matches!(call, 17 | 18 | 295 | 296 | 310 | 311);
+    let [first, second, ..] = code.to_le_bytes();
+    // VEX and EVEX prefixes, `rep movs`, and prefetches.
+    transfers
+        || matches!((first, second), (0xc4 | 0xc5 | 0x62, _) | (0xf3, 0xa4 | 0x48) | (0x0f, 0x18))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bell_rings_once_for_what_it_was_set_to() {
+        let (waiter, guest) = (Pid(5), Some(Pid(6)));
+        let mut desk = Desk { usher: Pid(1), bell: Bell::DISPLACED, ..Desk::default() };
+        assert!(!desk.sight(waiter, true, None, Nanos(10)));
+        assert!(!desk.sight(waiter, true, Some(Pid(1)), Nanos(15)));
+        assert!(desk.sight(waiter, true, guest, Nanos(20)));
+        desk.seat(Pid(7), Nanos(30));
+        desk.seat(waiter, Nanos(50));
+        assert!(!desk.sight(waiter, true, guest, Nanos(60)));
+        assert_eq!((desk.displaced, desk.interrupted), (Nanos(30), Nanos(15)));
+        desk.sight(Pid(7), false, guest, Nanos(70));
+        assert_eq!(desk.waiter, waiter);
+        desk.sight(waiter, false, guest, Nanos(80));
+        assert_eq!(desk.waiter, Pid(0));
+    }
+}
