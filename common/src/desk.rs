@@ -13,10 +13,12 @@ pub struct Bell(u32);
 impl Bell {
     /// Nothing.
     pub const OFF: Self = Self(0);
+    /// A waiter that gets the CPU straight from the usher.
+    pub const SEATED: Self = Self(1);
     /// A waiter that loses the CPU.
-    pub const DISPLACED: Self = Self(1);
+    pub const DISPLACED: Self = Self(2);
     /// Any sight of a waiter.
-    pub const SEEN: Self = Self(2);
+    pub const SEEN: Self = Self(3);
 }
 
 /// One CPU. It fills a cache line.
@@ -35,13 +37,11 @@ pub struct Desk {
     pub left: Nanos,
     /// When the waiter last lost the CPU to the usher.
     pub interrupted: Nanos,
-    /// When the waiter last got the CPU.
-    pub polled: Nanos,
     /// The time that other measured processes have run here.
     pub lent: Nanos,
     /// The time that waiters have been kept off it.
     pub displaced: Nanos,
-    padding: u64,
+    padding: [u64; 2],
 }
 
 impl Desk {
@@ -67,13 +67,18 @@ impl Desk {
         rings
     }
 
-    /// Takes note that a thread of the owner gets the CPU.
+    /// Takes note that a thread of the owner gets the CPU after `previous`. Says whether to ring the bell.
     #[inline(always)]
-    pub fn seat(&mut self, tid: Pid, now: Nanos) {
+    pub fn seat(&mut self, tid: Pid, previous: impl FnOnce() -> Pid, now: Nanos) -> bool {
         if self.waiter == tid && self.left != Nanos::ZERO {
             self.displaced += now - self.left;
-            (self.left, self.polled) = (Nanos::ZERO, now);
+            self.left = Nanos::ZERO;
         }
+        let rings = self.bell == Bell::SEATED && self.waiter == tid && previous() == self.usher;
+        if rings {
+            self.bell = Bell::OFF;
+        }
+        rings
     }
 }
 
@@ -102,8 +107,8 @@ mod tests {
         assert!(!desk.sight(waiter, true, None, Nanos(10)));
         assert!(!desk.sight(waiter, true, Some(Pid(1)), Nanos(15)));
         assert!(desk.sight(waiter, true, guest, Nanos(20)));
-        desk.seat(Pid(7), Nanos(30));
-        desk.seat(waiter, Nanos(50));
+        desk.seat(Pid(7), || Pid(6), Nanos(30));
+        desk.seat(waiter, || Pid(7), Nanos(50));
         assert!(!desk.sight(waiter, true, guest, Nanos(60)));
         assert_eq!((desk.displaced, desk.interrupted), (Nanos(30), Nanos(15)));
         desk.sight(Pid(7), false, guest, Nanos(70));

@@ -38,8 +38,8 @@ fn switched(context: RawTracePointContext) -> i32 {
     if may_be_measured(task::current_tgid()) && leave_cpu(context.arg(0), context.arg(2)) != 0 {
         lending::ring(&context);
     }
-    if may_be_measured(Task(context.arg(2)).tgid()) {
-        take_cpu(context.arg(2));
+    if may_be_measured(Task(context.arg(2)).tgid()) && take_cpu(context.arg(2)) != 0 {
+        lending::ring(&context);
     }
     0
 }
@@ -79,6 +79,7 @@ extern "C" fn leave_cpu(preempted: u64, next: u64) -> u32 {
     lending::sight(&measured, activity, registers.ip, Some(next), now).into()
 }
 
+/// Says whether to ring the bell.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn take_cpu(next: u64) -> u32 {
@@ -94,10 +95,8 @@ extern "C" fn take_cpu(next: u64) -> u32 {
     measured.settle(now);
     measured.thread.pause.end(now, PAUSE_BUDGET);
     visit(&mut measured, task);
-    if let Some(desk) = lending::desk_of(&measured) {
-        desk.seat(measured.thread.tid, now);
-    }
-    1
+    let (tid, previous) = (measured.thread.tid, || Task::current().pid());
+    lending::desk_of(&measured).is_some_and(|desk| desk.seat(tid, previous, now)).into()
 }
 
 #[raw_tracepoint(tracepoint = "sched_wakeup")]

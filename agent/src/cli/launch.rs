@@ -1,6 +1,9 @@
 //! What can be told of a launch from its command line and environment, before it starts.
 
-use crate::kernel::child::{self, Credentials};
+use crate::{
+    discover::scout,
+    kernel::child::{self, Credentials},
+};
 use std::{
     ffi::OsString,
     fs::File,
@@ -135,13 +138,11 @@ fn traits_of(program: &PathBuf, user: Option<&Credentials>) -> Option<Traits> {
     child::inherit_present_state(&mut linker, user.cloned()).ok()?;
     let listed = linker.arg("--list").arg(program).stdin(Stdio::null()).output().ok()?.stdout;
     let listed = String::from_utf8_lossy(&listed);
-    let has = |names: &[&str]| {
-        listed.lines().any(|line| names.iter().any(|it| line.trim_start().starts_with(it)))
-    };
-    has(&["libmpi"]).then(|| Traits {
-        open_mp: has(&["libgomp", "libomp", "libiomp"]),
-        pthreads: crate::discover::scout::starts_threads(program),
-        open_mpi: has(&["libopen-pal"]),
+    let has = |name| listed.lines().any(|line| line.trim_start().starts_with(name));
+    has("libmpi").then(|| Traits {
+        open_mp: listed.lines().map(str::trim_start).any(scout::is_open_mp),
+        pthreads: scout::starts_threads(program),
+        open_mpi: has("libopen-pal"),
     })
 }
 

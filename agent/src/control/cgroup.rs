@@ -1,17 +1,22 @@
 //! Finds a process's cgroup for one controller, under v1 or v2, and reads and writes its files.
 
+use super::target::Target;
 use crate::cpus::CpuSet;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use procfs::process::Process;
 use serde::{Deserialize, Serialize};
 use std::{
     fmt::Display,
     fs::{self, File},
-    io::Write,
+    io::{ErrorKind, Write},
     path::{Component, Path, PathBuf},
+    thread,
+    time::Duration,
 };
 
 const ROOT: &str = "/sys/fs/cgroup";
+/// Processes that keep being born in a cgroup are moved out this many times.
+const MAX_ROUNDS: usize = 64;
 
 /// One directory of a hierarchy.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -80,6 +85,49 @@ impl Cgroup {
         let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
         let directories = entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()));
         directories.map(|entry| Self { path: entry.path(), ..*self })
+    }
+
+    /// Its child of this name, which need not exist.
+    #[must_use]
+    pub fn child(&self, name: &str) -> Self {
+        Self { path: self.path.join(name), ..*self }
+    }
+
+    /// Makes it, unless it exists.
+    pub fn make(&self) -> Result<()> {
+        fs::create_dir_all(&self.path)
+            .with_context(|| format!("cannot make {}", self.path.display()))
+    }
+
+    /// Moves a process in, with all its threads.
+    pub fn take(&self, target: &Target) -> Result<()> {
+        ensure!(!target.threads().is_empty(), "process {} has ended", target.id.pid);
+        self.write("cgroup.procs", target.id.pid)
+    }
+
+    /// Moves everybody to its parent, and removes it.
+    pub fn dissolve(&self) -> Result<()> {
+        let is_domain = self.lists("cgroup.type", "domain");
+        let members = if is_domain {
+            "cgroup.procs"
+        } else if self.unified {
+            "cgroup.threads"
+        } else {
+            "tasks"
+        };
+        for _ in 0..MAX_ROUNDS {
+            match fs::remove_dir(&self.path) {
+                Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
+                _ => break,
+            }
+            for id in self.read(members).unwrap_or_default().lines() {
+                drop(write(&self.path.with_file_name(members), id));
+            }
+            // A thread that is exiting cannot be moved.
+            thread::sleep(Duration::from_millis(1));
+        }
+        ensure!(!self.path.exists(), "cannot remove {}", self.path.display());
+        Ok(())
     }
 
     /// The CPUs that its processes may use. Under v2 the nearest cgroup with the controller decides.

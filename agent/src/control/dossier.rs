@@ -3,6 +3,7 @@
 use super::{
     cgroup,
     fence::{self, Fence},
+    groups::Room,
     loan::Loan,
     pins::{self, Masks},
     table::Tenant,
@@ -52,6 +53,8 @@ pub struct Dossier {
     pub applied: Option<CpuSet>,
     /// Its cpuset.
     pub fence: Option<Fence>,
+    /// The scheduling group that it was given for lending.
+    pub room: Option<Room>,
     /// Its launch's placement.
     pub reservation: Option<Reservation>,
     /// Changes that last only while an engine does.
@@ -78,10 +81,10 @@ impl Dossier {
         let launcher = (start != cpuset).then(|| launcher_of(&target.process)).flatten();
         let given = launcher.and_then(|it| sched::affinity(Pid(it.pid.cast_unsigned())).ok());
         let given = given.map(|it| &it | &start).filter(|it| !cpuset.is_subset(it));
-        let (applied, fence, reservation, loan, lends, borrows) = Default::default();
+        let (applied, fence, room, reservation, loan, lends, borrows) = Default::default();
         let (id, uid) = (target.id, target.user()?);
         let dossier =
-            Self { id, uid, given, pins, applied, fence, reservation, loan, lends, borrows };
+            Self { id, uid, given, pins, applied, fence, room, reservation, loan, lends, borrows };
         let bound = dossier.within(cpuset);
         Ok((dossier, Tenant::new(start, bound)))
     }
@@ -95,10 +98,20 @@ impl Dossier {
         cpuset_of(target).map(|cpuset| self.within(cpuset))
     }
 
+    /// Whether its threads are, or may be, somewhere that Ballast put them.
+    pub fn is_held(&self, tenant: &Tenant) -> bool {
+        tenant.is_steered() || self.applied.is_some() || self.loan.is_some() || self.fence.is_some()
+    }
+
     /// Whether the journal has to keep it.
     pub fn matters(&self, tenant: &Tenant) -> bool {
-        let has_asked = self.lends.is_some() || self.borrows;
-        tenant.is_steered() || self.applied.is_some() || self.loan.is_some() || has_asked
+        self.is_held(tenant) || self.lends.is_some() || self.borrows || self.room.is_some()
+    }
+
+    /// With what the owner has asked for in an `earlier` entry.
+    #[must_use]
+    pub fn with_wishes_of(self, earlier: &Self) -> Self {
+        Self { lends: earlier.lends, borrows: earlier.borrows, room: earlier.room.clone(), ..self }
     }
 
     /// Whether its threads have yet to follow the table.
@@ -108,7 +121,9 @@ impl Dossier {
 
     /// Chooses the enforcer for its next mask, and says why if that is not a cpuset.
     pub fn choose(&mut self, target: &Target, enforcer: Enforcer) -> Result<Option<String>> {
+        let is_lending = self.loan.is_some() || self.room.is_some();
         let plan = || {
+            ensure!(!is_lending, "it lends or borrows");
             ensure!(
                 enforcer == Enforcer::Cpuset || !fence::would_end(&target.process),
                 "GCC's OpenMP exits when it cannot pin a new thread"

@@ -13,12 +13,9 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::{AccessFlags, eaccess};
 use procfs::process::Process;
 use serde::{Deserialize, Serialize};
-use std::{fs, io::ErrorKind};
 
 const PREFIX: &str = "ballast-";
 const CONTROL: &str = "cgroup.subtree_control";
-/// Processes that keep being born in a fence are moved out this many times.
-const MAX_ROUNDS: usize = 16;
 
 /// A process's cpuset, which may have yet to be made.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,7 +58,7 @@ impl Fence {
             );
             ensure!(home.children().all(|it| is_fence(&it)), "{place} has other cgroups below it");
         }
-        let own = Cgroup { path: home.path.join(format!("{PREFIX}{}", target.id.pid)), ..home };
+        let own = home.child(&format!("{PREFIX}{}", target.id.pid));
         Ok(Self { home, own })
     }
 
@@ -83,8 +80,7 @@ impl Fence {
     /// Makes the fence, and puts the process in.
     pub fn raise(&self, target: &Target, cpus: &CpuSet) -> Result<()> {
         let Self { home, own } = self;
-        fs::create_dir_all(&own.path)
-            .with_context(|| format!("cannot make {}", own.path.display()))?;
+        own.make()?;
         if home.unified {
             own.write("cgroup.type", "threaded")?;
             home.write(CONTROL, "+cpuset")?;
@@ -96,24 +92,13 @@ impl Fence {
             own.write("cpuset.mems", home.read("cpuset.effective_mems").unwrap_or_default())?;
         }
         self.resize(cpus)?;
-        ensure!(!target.threads().is_empty(), "process {} has ended", target.id.pid);
-        own.write("cgroup.procs", target.id.pid)
+        own.take(target)
     }
 
     /// Moves everybody back to the parent, children of the process too, and removes the fence.
     pub fn remove(&self) -> Result<()> {
         let Self { home, own } = self;
-        let members = if home.unified { "cgroup.threads" } else { "tasks" };
-        for _ in 0..MAX_ROUNDS {
-            match fs::remove_dir(&own.path) {
-                Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
-                _ => break,
-            }
-            for tid in own.read(members).unwrap_or_default().lines() {
-                drop(home.write(members, tid));
-            }
-        }
-        ensure!(!own.path.exists(), "cannot remove {}", own.path.display());
+        own.dissolve()?;
         if home.unified && home.has("cgroup.type") && home.children().next().is_none() {
             drop(home.write(CONTROL, "-cpuset"));
         }

@@ -5,7 +5,10 @@ use super::{
     pins::{self, Masks},
     target::{ProcessId, Target},
 };
-use crate::{cpus::CpuSet, kernel::sched::Class};
+use crate::{
+    cpus::CpuSet,
+    kernel::sched::{Class, Standing},
+};
 use ballast_common::units::Pid;
 use serde::{Deserialize, Serialize};
 
@@ -26,12 +29,12 @@ pub struct Loan {
 
 impl Loan {
     /// Notes how `target` is now.
-    pub fn new(engine: ProcessId, target: &Target) -> Self {
+    pub fn new(engine: ProcessId, target: &Target, levers: Vec<Lever>) -> Self {
         let masks = target.masks();
         let is_special = |tid: &Pid| Class::of(*tid).is_ok_and(|class| class != Class::NORMAL);
         let special = masks.keys().copied().filter(is_special).collect();
         let children = target.children();
-        Self { engine, masks, children, special, levers: Vec::new() }
+        Self { engine, masks, children, special, levers }
     }
 
     /// The masks that the threads which are there `now` would have without the loan.
@@ -67,9 +70,7 @@ impl Loan {
 
     fn release(&self, process: &Target, now: Masks, plan: Masks, mask: &CpuSet) {
         for &tid in now.keys().filter(|tid| !self.special.contains(tid)) {
-            if Class::of(tid).is_ok_and(|class| [Class::IDLE, Class::URGENT].contains(&class)) {
-                drop(process.touch(tid, || Class::NORMAL.give(tid, 0)));
-            }
+            drop(process.touch(tid, || Standing::restore(tid)));
         }
         if let Err(error) = process.pin(now, plan, |now| pins::strays(now, mask, mask)) {
             tracing::warn!("{error:#}");

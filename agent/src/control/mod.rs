@@ -7,6 +7,7 @@
 pub mod cgroup;
 pub mod dossier;
 pub mod fence;
+pub mod groups;
 pub mod guard;
 mod hwloc;
 pub mod journal;

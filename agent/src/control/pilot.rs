@@ -2,17 +2,22 @@
 //! and on a thread of its own it lends and rebalances by their readings.
 
 use super::{
+    groups::Groups,
     guard,
     journal::{Journal, State},
-    lending::{Means, Session},
+    lending::{Means, Session, terms},
     order::{Rank, Setting},
     reading::Reading,
     rebalance::Rebalancing,
+    steward::Steward,
     target::{ProcessId, Target},
 };
 use crate::{
     cpus::CpuSet,
-    discover::identity::{Identity, Wishes},
+    discover::{
+        identity::{Identity, Wishes},
+        launcher::launcher_of,
+    },
     kernel::{self, desks::Desks, sched},
     lock,
     record::{Lending, Steering},
@@ -35,6 +40,8 @@ use std::{
 const STEP: Nanos = Nanos::millis(100);
 /// Steps take at most one part in so many of a CPU, once a job is under way.
 const REST: f64 = 100.0;
+/// When one rank ends, the others are likely about to.
+const AFTER_A_LOSS: Nanos = Nanos::millis(500);
 
 /// User and world.
 type Key = (u32, String);
@@ -63,6 +70,8 @@ struct Flight {
     earlier: HashMap<Pid, Lending>,
     rebalancing: Rebalancing,
     has_begun: bool,
+    /// No session begins before this.
+    resumes: Nanos,
 }
 
 /// An engine's pilot.
@@ -134,11 +143,37 @@ impl Pilot {
                 Err(error) => steering.notes.push(format!("nothing was placed: {error:#}")),
             }
         }
+        if wishes.lend
+            && let Err(error) = self.enrol(&rank)
+        {
+            tracing::warn!("{error:#}");
+        }
         let flies = wishes.lend || wishes.rebalance || !is_starting;
         lock(&self.riders)
             .insert(identity.pid, Rider { rank, wishes, reading: Arc::default(), steering });
         if flies {
             self.stir();
+        }
+    }
+
+    /// Journals the wish to lend, so that the guard is there by the time that Init returns.
+    fn enrol(&self, rank: &Rank) -> Result<()> {
+        let mut steward = Steward::open(self.journal())?;
+        steward.enter(&rank.target)?;
+        steward.entry(rank.identity.pid).map(|(dossier, _)| dossier.lends.get_or_insert(true));
+        let groups = Groups::of(&rank.target.process);
+        let is_apart =
+            launcher_of(&rank.target.process).is_some_and(|it| Groups::of(&it) != groups);
+        // Entering a cgroup takes milliseconds, which are better spent now.
+        match terms::room_of(rank) {
+            Ok(room)
+                if is_apart
+                    && self.means.desks.is_some()
+                    && matches!(groups, Groups::Session(_)) =>
+            {
+                steward.gather(&[&rank.target], &room)
+            }
+            _ => steward.commit(None),
         }
     }
 
@@ -295,8 +330,13 @@ impl Pilot {
         let own = flight.session.as_ref().and_then(Session::borrower);
         let occasion = known.occasion(ranks, own);
         if flight.occasion.as_ref() != Some(&occasion) {
+            if flight.occasion.as_ref().is_some_and(|it| it.ranks.len() > ranks.len()) {
+                flight.resumes = kernel::now() + AFTER_A_LOSS;
+            }
             self.end_session(flight);
-            if ranks.iter().any(|rank| rank.target.threads().is_empty()) {
+            if kernel::now() < flight.resumes
+                || ranks.iter().any(|rank| rank.target.threads().is_empty())
+            {
                 return;
             }
             match Session::begin(&self.means, ranks, others, occasion.borrower) {

@@ -3,13 +3,14 @@
 
 use super::{
     dossier::Dossier,
+    groups::Room,
     guard,
     journal::{Journal, State},
     table::Tenant,
     target::{ProcessId, Target},
 };
 use crate::{cpus::CpuSet, kernel::sched};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ballast_common::units::Pid;
 use itertools::Itertools;
 use std::{collections::HashMap, fs::File, sync::Arc};
@@ -72,14 +73,38 @@ impl<'a> Steward<'a> {
             tracing::warn!("{error:#}");
         }
         self.state.table.remove(pid);
+        self.vacate(dossier.room);
+    }
+
+    /// Removes a room that nobody in the table is in any more.
+    fn vacate(&self, room: Option<Room>) {
+        let room = room
+            .filter(|room| self.state.dossiers.values().all(|it| it.room.as_ref() != Some(room)));
+        if let Some(Err(error)) = room.map(|room| room.remove()) {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    /// Puts processes of the table into one scheduling group, in place of their sessions'.
+    pub fn gather(&mut self, targets: &[&Target], room: &Room) -> Result<()> {
+        for target in targets {
+            self.entry(target.id.pid).context("it has ended")?.0.room = Some(room.clone());
+        }
+        self.commit(None)?;
+        targets.iter().try_for_each(|target| room.enter(target))
     }
 
     /// Puts a process in the table, or brings its job's CPUs up to date if it is there.
     pub fn enter(&mut self, target: &Arc<Target>) -> Result<()> {
         let pid = target.id.pid;
         match self.entry(pid) {
-            Some((dossier, tenant)) if dossier.id == target.id => {
+            Some((dossier, tenant)) if dossier.id == target.id && dossier.is_held(tenant) => {
                 tenant.bound = dossier.bound(target)?;
+            }
+            // Until something is done to it, its mask is its own to change.
+            Some((dossier, tenant)) if dossier.id == target.id => {
+                let (fresh, start) = Dossier::open(target)?;
+                (*dossier, *tenant) = (fresh.with_wishes_of(dossier), start);
             }
             _ => {
                 self.forget(pid);
@@ -204,6 +229,10 @@ impl<'a> Steward<'a> {
         }
         if let Some((dossier, tenant)) = self.entry(pid) {
             (dossier.loan, tenant.lent) = (None, None);
+            // One that will lend again keeps its room, which does no harm.
+            let room = dossier.room.take_if(|_| dossier.lends != Some(true));
+            room.iter().zip(self.target(pid)).for_each(|(room, target)| room.leave(&target));
+            self.vacate(room);
         }
     }
 }

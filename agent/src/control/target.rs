@@ -4,7 +4,7 @@
 //! thread id, so each comes just after a check that the thread is still this process's.
 
 use super::pins::Masks;
-use crate::{cpus::CpuSet, discover::launcher::ancestors, kernel::sched};
+use crate::{cpus::CpuSet, kernel::sched};
 use anyhow::{Context, Result, bail, ensure};
 use ballast_common::units::Pid;
 use nix::{dir::Dir, sys::stat::fstat};
@@ -98,11 +98,6 @@ impl Target {
             }
         }
         family
-    }
-
-    /// Whether it is `other`, or descends from it.
-    pub fn descends_from(&self, other: &Self) -> bool {
-        self.id == other.id || ancestors(&self.process).any(|it| it.pid == other.process.pid)
     }
 
     /// Whether a thread runs, or waits for a CPU.

@@ -11,6 +11,11 @@ pub fn has_mapped(process: &Process, name: &str) -> bool {
     process.maps().is_ok_and(|maps| maps.iter().any(|it| is_it(&it.pathname)))
 }
 
+/// Whether a library's name is that of GCC's, LLVM's or Intel's OpenMP runtime.
+pub fn is_open_mp(library: &str) -> bool {
+    ["libgomp", "libomp", "libiomp"].iter().any(|name| library.starts_with(name))
+}
+
 /// Whether a launcher started the process, and it has loaded a library that is named like an MPI.
 pub fn is_rank(process: &Process) -> bool {
     Seat::is_given(&Environment::of(process)) && has_mapped(process, "libmpi")

@@ -207,6 +207,9 @@ impl Engine {
                 Report::News(News::Legible) => {
                     self.ledger.members.entry(tgid).and_modify(|it| it.admission.unseen = false);
                 }
+                Report::News(News::OpenMp) => {
+                    self.ledger.members.entry(tgid).and_modify(|it| it.admission.open_mp = true);
+                }
                 Report::Lost | Report::News(News::Refused) => lost.push(tgid),
             }
         }

@@ -65,6 +65,72 @@ impl Class {
     }
 }
 
+/// What a thread is to the CPU that it is on, while that is lent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// Nothing special.
+    Usual,
+    /// It asks for short slices. From Linux 6.12 that puts it ahead whenever it is owed any time.
+    Host,
+    /// It does not take the CPU from a working thread as it wakes.
+    Guest,
+}
+
+impl Standing {
+    const SHORT_SLICE: u64 = 100_000;
+
+    fn attributes(tid: Pid) -> io::Result<libc::sched_attr> {
+        // SAFETY: the structure holds only integers.
+        let mut attributes: libc::sched_attr = unsafe { std::mem::zeroed() };
+        let size = size_of_val(&attributes);
+        // SAFETY: the call writes at most the length that it is given.
+        check(unsafe {
+            libc::syscall(libc::SYS_sched_getattr, tid.raw(), &raw mut attributes, size, 0)
+        })?;
+        Ok(attributes)
+    }
+
+    /// Gives it to a thread, which keeps its nice value.
+    pub fn give(self, tid: Pid) -> io::Result<()> {
+        let mut attributes = Self::attributes(tid)?;
+        if attributes.sched_priority > 0 {
+            // An urgent thread does not show its nice value.
+            Class::NORMAL.give(tid, 0)?;
+            attributes = Self::attributes(tid)?;
+        }
+        let knob = |n: &str| std::env::var(n).ok().and_then(|it| it.parse::<u64>().ok());
+        let class = if self == Self::Guest && knob("NOBATCH").is_none() {
+            libc::SCHED_BATCH
+        } else {
+            libc::SCHED_OTHER
+        };
+        attributes.sched_policy = class.cast_unsigned();
+        attributes.sched_runtime = if self == Self::Host {
+            knob("HOST").unwrap_or(Self::SHORT_SLICE)
+        } else if self == Self::Guest {
+            knob("GUEST").unwrap_or(0)
+        } else {
+            0
+        };
+        // SAFETY: the structure states its own size.
+        check(unsafe {
+            libc::syscall(libc::SYS_sched_setattr, tid.raw(), &raw const attributes, 0)
+        })
+        .map(drop)
+    }
+
+    /// Makes a thread usual again, if it has any of the classes or slices that lending gives.
+    pub fn restore(tid: Pid) -> io::Result<()> {
+        let given =
+            [Class::IDLE, Class::URGENT, Class(libc::SCHED_BATCH)].contains(&Class::of(tid)?);
+        if given || Self::attributes(tid)?.sched_runtime == Self::SHORT_SLICE {
+            Self::Usual.give(tid)
+        } else {
+            Ok(())
+        }
+    }
+}
+
 /// A descriptor that is readable once the process has ended.
 pub fn pidfd(pid: Pid) -> io::Result<OwnedFd> {
     // SAFETY: the call takes only integers, and returns a new descriptor.

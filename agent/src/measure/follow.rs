@@ -15,6 +15,7 @@ use crate::{
         identity::Identity,
         launcher::{Environment, Seat},
         library::Backing,
+        scout,
         survey::{Mapping, Surveyor},
     },
     kernel::{self, hold::Hold, uprobes::Attachment},
@@ -43,6 +44,8 @@ pub enum News {
     Refused,
     /// Its MPI, which could not be read when it was adopted, now can be.
     Legible,
+    /// It has loaded an OpenMP runtime.
+    OpenMp,
     /// Its figures are worse than they could be, for this reason.
     Problem(String),
 }
@@ -142,6 +145,9 @@ impl Follower {
             tell(News::Legible);
         }
         self.wants_retry = mappings.iter().any(Mapping::is_hung);
+        if mappings.iter().filter_map(|it| it.image()?.soname.as_deref()).any(scout::is_open_mp) {
+            tell(News::OpenMp);
+        }
         if self.wants_retry {
             tell(News::Problem(HUNG.into()));
         }
@@ -234,6 +240,7 @@ impl Follower {
             identity,
             adopted,
             is_starting,
+            open_mp: false,
             budget: treatment.budget,
             probe_cost,
             unseen: !mappings.iter().any(Mapping::is_mpi) && mappings.iter().any(Mapping::is_hung),

@@ -29,6 +29,8 @@ pub struct Admission {
     pub probe_cost: Option<ProbeCost>,
     /// Its MPI could not be read, so nothing tells MPI time from useful time.
     pub unseen: bool,
+    /// Whether it has an OpenMP runtime.
+    pub open_mp: bool,
 }
 
 /// The processes that are being measured.

@@ -204,6 +204,7 @@ impl Member {
                 .probe_cost
                 .map(|_| Probes { cost_ns: self.probe_time.into_iter().sum() }),
             group: None,
+            open_mp: self.admission.open_mp,
             steering: self.steering.clone(),
             problems: self.problems.iter().cloned().collect(),
             threads,

@@ -92,6 +92,12 @@ fn join(mut earlier: Rank, later: Rank) -> Rank {
         .probes
         .zip(later.probes)
         .map(|(a, b)| super::Probes { cost_ns: a.cost_ns + b.cost_ns });
+    let lent_before = earlier.lending();
+    let lending = later.steering.as_ref().and_then(|it| it.lending);
+    let lending =
+        lending.map(|it| lent_before.map_or(it, |before| it.after(&before))).or(lent_before);
+    earlier.steering =
+        earlier.steering.or(later.steering).map(|it| super::Steering { lending, ..it });
     earlier.problems = earlier.problems.into_iter().chain(later.problems).unique().collect();
     for thread in later.threads {
         match earlier.threads.iter_mut().find(|it| it.tid.is_some() && it.tid == thread.tid) {

@@ -3,6 +3,7 @@
 
 mod estimate;
 pub mod file;
+pub mod lent;
 pub mod merge;
 pub mod store;
 pub mod summary;
@@ -141,6 +142,9 @@ pub struct Rank {
     /// Present if this stands for all of a node's ranks, as it does when it comes from Prometheus.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<Group>,
+    /// Whether it has an OpenMP runtime.
+    #[serde(default)]
+    pub open_mp: bool,
     /// Present if steering was asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub steering: Option<Steering>,
@@ -148,6 +152,18 @@ pub struct Rank {
     pub problems: Vec<String>,
     /// Its threads, the first one first.
     pub threads: Vec<Thread>,
+}
+
+impl Rank {
+    /// Its part in lending, if it has lent.
+    pub fn lending(&self) -> Option<Lending> {
+        self.steering.as_ref()?.lending
+    }
+
+    /// The time that its threads have run on CPUs that others lent.
+    pub fn borrowed_ns(&self) -> Nanos {
+        self.threads.iter().map(|thread| thread.borrowed_ns).sum()
+    }
 }
 
 /// What was done to a rank because its owner asked.

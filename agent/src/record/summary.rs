@@ -3,7 +3,10 @@
 //! As in TALP, times are wall-clock times of the threads that call MPI. Efficiencies are shares of
 //! the classified time, and their errors are wide enough for the unknown time to be of either kind.
 
-use super::{Edge, Estimate, FunctionTime, Rank, Record, Role, Thread, World, combined_error};
+use super::{
+    Edge, Estimate, FunctionTime, Rank, Record, Role, Thread, World, combined_error,
+    lent::{self, Shared},
+};
 use crate::cpus::{CpuSet, ranges};
 use crate::discover::names::Functions;
 use ballast_common::{
@@ -13,7 +16,10 @@ use ballast_common::{
 };
 use itertools::Itertools;
 use serde::Serialize;
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Add,
+};
 
 /// The time of some threads that call MPI.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -27,6 +33,10 @@ pub struct Times {
     pub preempted_ns: Nanos,
     /// Of the useful time, the part spent asleep.
     pub asleep_ns: Nanos,
+    /// Present under lending. The times are then those of the CPUs that are owned, all that is not
+    /// useful counts as MPI time, and preemption and sleep are not counted.
+    #[serde(flatten)]
+    pub shared: Option<Shared>,
 }
 
 impl Times {
@@ -46,6 +56,7 @@ impl From<&Thread> for Times {
             error_ns: thread.mpi_error_ns,
             preempted_ns: thread.runnable.total(),
             asleep_ns: thread.sleeping.useful_ns,
+            shared: None,
         }
     }
 }
@@ -57,6 +68,7 @@ impl std::iter::Sum for Times {
             error_ns: combined_error([a.error_ns, b.error_ns]),
             preempted_ns: a.preempted_ns + b.preempted_ns,
             asleep_ns: a.asleep_ns + b.asleep_ns,
+            shared: a.shared.into_iter().chain(b.shared).reduce(Add::add),
         })
     }
 }
@@ -93,11 +105,12 @@ pub struct RankSummary<'a> {
 
 impl<'a> RankSummary<'a> {
     /// TALP ends with a barrier, and books the wait as MPI time. `lead` is how long before the last
-    /// rank this one ended.
-    fn of(record: &'a Rank, lead: Nanos) -> Self {
+    /// rank this one ended. For `inside`, see [`lent::times`].
+    fn of(record: &'a Rank, lead: Nanos, inside: f64) -> Self {
         let window = record.window;
         let callers = || record.threads.iter().filter(|thread| thread.role == Role::Caller);
-        let mut times: Times = callers().map(Times::from).sum();
+        let mut times =
+            lent::times(record, inside).unwrap_or_else(|| callers().map(Times::from).sum());
         let count = times.split.total().share_of(window.elapsed_ns);
         let wait = if window.is_finalized() { lead } else { Nanos::ZERO };
         let barrier = FunctionTime { time_ns: wait.scaled(count), calls: None };
@@ -209,9 +222,13 @@ impl<'a> WorldSummary<'a> {
         let end = |rank: &Rank| {
             rank.window.end_unix_ns() - origins.get(&rank.host).copied().unwrap_or_default()
         };
+        let inside = lent::share_inside(&record.ranks);
         let last_end = record.ranks.iter().map(end).max().unwrap_or_default();
-        let ranks: Vec<_> =
-            record.ranks.iter().map(|rank| RankSummary::of(rank, last_end - end(rank))).collect();
+        let ranks: Vec<_> = record
+            .ranks
+            .iter()
+            .map(|rank| RankSummary::of(rank, last_end - end(rank), inside))
+            .collect();
         let nodes = ranks.iter().into_group_map_by(|rank| &rank.record.host);
         let nodes = nodes
             .values()

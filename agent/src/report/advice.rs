@@ -21,6 +21,10 @@ pub(super) fn advice(job: &JobSummary) -> Vec<String> {
     let Some(world) = job.worlds.iter().max_by_key(|it| it.figures.times.split.total()) else {
         return vec![];
     };
+    // Under lending, threads wait for CPUs by design.
+    if world.figures.times.shared.is_some() {
+        return vec![];
+    }
     // Threads that wait for CPUs make every other figure look bad, so that cause comes alone.
     if let Some((_, sentence)) = crowding(world).filter(|(loss, _)| *loss > NOTABLE) {
         return vec![sentence];

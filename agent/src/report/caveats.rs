@@ -47,7 +47,7 @@ pub(super) fn caveats(job: &JobSummary) -> Vec<String> {
     lines.extend(gap(job));
     lines.extend(unused_cpus(job));
     lines.extend(unknown(job));
-    lines.extend(workers(job));
+    lines.extend(workers(job).filter(|_| job.figures.times.shared.is_none()));
     lines.extend(probes(job));
     for problem in job.ranks().flat_map(|rank| &rank.record.problems).unique().take(3) {
         let ranks = which(job, |rank| rank.record.problems.contains(problem)).unwrap_or_default();

@@ -11,7 +11,8 @@ use ballast_common::{activity::Split, pop::Pop, units::Nanos};
 use std::{collections::HashMap, io::Write};
 
 const COLUMNS: &str = "level world rank host pid tid name role cpus elapsed_s useful_s mpi_s unknown_s error_s \
-                       on_cpu_s preempted_s sleeping_s asleep_outside_mpi_s calls window_start window_end ranks_not_covered";
+                       on_cpu_s preempted_s sleeping_s asleep_outside_mpi_s calls window_start window_end ranks_not_covered \
+                       lent_s borrowed_s";
 
 #[derive(Clone, Default)]
 struct Row(HashMap<String, String>);
@@ -44,12 +45,16 @@ impl Row {
 
     fn times(self, times: Times) -> Self {
         let Split { useful_ns, mpi_ns, unknown_ns } = times.split;
-        self.seconds("useful_s", useful_ns)
+        let row = match times.shared {
+            Some(it) => self.seconds("lent_s", it.lent_ns).seconds("borrowed_s", it.borrowed_ns),
+            None => self
+                .seconds("preempted_s", times.preempted_ns)
+                .seconds("asleep_outside_mpi_s", times.asleep_ns),
+        };
+        row.seconds("useful_s", useful_ns)
             .seconds("mpi_s", mpi_ns)
             .seconds("unknown_s", unknown_ns)
             .seconds("error_s", times.error_ns)
-            .seconds("preempted_s", times.preempted_ns)
-            .seconds("asleep_outside_mpi_s", times.asleep_ns)
     }
 
     fn figures(self, figures: &Figures) -> Self {

@@ -19,7 +19,8 @@ use prometheus::{
 use std::collections::{BTreeMap, HashMap};
 
 const NAMED_WORLDS: usize = 3;
-const WORLD_COUNTERS: [Series; 5] = [s::USEFUL, s::MPI, s::UNKNOWN, s::PREEMPTED, s::ASLEEP];
+const WORLD_COUNTERS: [Series; 7] =
+    [s::USEFUL, s::MPI, s::UNKNOWN, s::PREEMPTED, s::ASLEEP, s::LENT, s::BORROWED];
 
 /// The agent's own state.
 #[derive(Default)]
@@ -57,14 +58,16 @@ impl Totals {
         let mut count = |series, label: &str, time| {
             *counters.entry((series, label.to_owned())).or_default() += time;
         };
-        let values = [
-            times.split.useful_ns,
-            times.split.mpi_ns,
-            times.split.unknown_ns,
-            times.preempted_ns,
-            times.asleep_ns,
+        let details = match times.shared {
+            Some(shared) => [(s::LENT, shared.lent_ns), (s::BORROWED, shared.borrowed_ns)],
+            None => [(s::PREEMPTED, times.preempted_ns), (s::ASLEEP, times.asleep_ns)],
+        };
+        let split = [
+            (s::USEFUL, times.split.useful_ns),
+            (s::MPI, times.split.mpi_ns),
+            (s::UNKNOWN, times.split.unknown_ns),
         ];
-        WORLD_COUNTERS.into_iter().zip(values).for_each(|(series, time)| count(series, "", time));
+        split.into_iter().chain(details).for_each(|(series, time)| count(series, "", time));
         count(
             s::CPU,
             "",
@@ -275,6 +278,15 @@ impl Job {
             page.world(&labels, totals);
             if let Some(size) = world.record.size {
                 page.put(s::SIZE, &labels, size.into());
+            }
+            if let Some(cpus) = world
+                .record
+                .ranks
+                .iter()
+                .filter_map(|it| Some(it.lending()?.cpus))
+                .reduce(|a, b| a + b)
+            {
+                page.put(s::OWNED, &labels, cpus);
             }
             let ends = world
                 .record

@@ -3,6 +3,7 @@
 mod advice;
 mod caveats;
 mod csv;
+mod steering;
 mod talp;
 mod text;
 pub mod words;

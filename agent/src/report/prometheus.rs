@@ -2,7 +2,9 @@
 //! Ranks come added up by node.
 
 use super::series::{self as s, Series};
-use crate::record::{Edge, FunctionTime, Group, Rank, Record, Thread, Window, World};
+use crate::record::{
+    Edge, FunctionTime, Group, Lending, Rank, Record, Steering, Thread, Window, World,
+};
 use anyhow::{Context, Result, bail, ensure};
 use ballast_common::{
     activity::Split,
@@ -151,13 +153,17 @@ fn node(world: &[&Sample], job: &[&Sample]) -> Rank {
         sleeping,
         mpi_error_ns: time(s::ERROR),
         functions: kinds.collect(),
+        borrowed_ns: time(s::BORROWED),
         ..Thread::default()
     };
 
-    let (elapsed_ns, is_set) = (Nanos(split.total().0 / u64::from(ranks)), |series| {
-        find(job, series).is_some_and(|it| it > 0.0)
-    });
+    let is_set = |series| find(job, series).is_some_and(|it| it > 0.0);
     let finalized = find(world, s::FINALIZED);
+    // Under lending the times are those of CPUs, of which a rank may have several.
+    let lent = find(world, s::LENT).map(|_| time(s::LENT));
+    let cpus = find(world, s::OWNED).unwrap_or(ranks.into()).max(1.0);
+    let elapsed_ns = split.total().scaled(1.0 / cpus);
+    let lending = lent.map(|lent_ns| Lending { cpus, lent_ns, ..Lending::default() });
     let start_unix_ns =
         finalized.map_or(seconds(find(job, s::START)), |_| seconds(finalized) - elapsed_ns);
     let start = if is_set(s::PARTIAL) { Edge::Missed } else { Edge::Exact };
@@ -166,6 +172,7 @@ fn node(world: &[&Sample], job: &[&Sample]) -> Rank {
     Rank {
         window: Window { start_unix_ns, elapsed_ns, start, end, ..Window::default() },
         group: Some(Group { ranks, busiest: find(world, s::BUSIEST).unwrap_or(0.0) }),
+        steering: lending.map(|_| Steering { lending, ..Steering::default() }),
         threads: vec![thread],
         ..Rank::default()
     }

@@ -3,7 +3,7 @@
 use super::{
     advice::advice,
     caveats::caveats,
-    efficiencies,
+    efficiencies, steering,
     words::{count, percent, plain, time},
 };
 use crate::record::{
@@ -43,7 +43,8 @@ pub(super) fn render(job: &JobSummary) -> String {
         vec![heading, notes]
     } else {
         heading.push(scope(job));
-        let advice = paragraphs("Advice: ", advice(job));
+        let mut advice = paragraphs("Advice: ", advice(job));
+        advice.extend(paragraphs("CPUs: ", steering::sentences(job)));
         vec![
             heading,
             tree(&job.figures),
@@ -78,6 +79,9 @@ fn without_mpi(record: &Record) -> Vec<String> {
             (cpu.user_ns + cpu.system_ns).share_of(record.elapsed_ns),
         )
     });
+    if record.problems.iter().any(|it| it == Record::UNMEASURED) {
+        return times.into_iter().collect();
+    }
     let why = "No MPI ran under this command on this node, so there are no efficiencies. (MPI that is \
                linked statically cannot be found once its symbols are stripped.)";
     times.into_iter().chain(paragraphs("", vec![why.into()])).collect()
@@ -120,13 +124,20 @@ fn tree(figures: &Figures) -> Vec<String> {
         return vec!["No efficiencies: too little of the time could be classified.".into()];
     };
     let Figures { times, .. } = figures;
-    let sums = [
-        ("Useful", times.split.useful_ns),
-        ("  of it asleep", times.asleep_ns),
-        ("MPI", times.split.mpi_ns),
-        ("Unknown", times.split.unknown_ns),
-        ("Of all, preempted", times.preempted_ns),
-    ];
+    let [part, rest, last] = match times.shared {
+        Some(shared) => [
+            ("  of it borrowed", shared.borrowed_ns),
+            ("Waiting", times.split.mpi_ns),
+            ("Of all, lent", shared.lent_ns),
+        ],
+        None => [
+            ("  of it asleep", times.asleep_ns),
+            ("MPI", times.split.mpi_ns),
+            ("Of all, preempted", times.preempted_ns),
+        ],
+    };
+    let sums =
+        [("Useful", times.split.useful_ns), part, rest, ("Unknown", times.split.unknown_ns), last];
     let line = |(it, (name, sum)): (super::Efficiency<Estimate>, (&str, Nanos))| {
         let share = percent(sum.share_of(times.split.total()));
         format!("{:<28}{}   {name:<18}{:>9} {share:>7}", it.label, efficiency(it.value), time(sum))
@@ -164,17 +175,8 @@ fn worlds(job: &JobSummary) -> Vec<String> {
     [format!("{BOLD}{header}{BOLD:#}")].into_iter().chain(rows).chain(more).collect()
 }
 
-#[expect(
-    clippy::cast_possible_truncation,
-    clippy::cast_sign_loss,
-    reason = "a share of a small width"
-)]
-pub(super) fn bar(split: Split) -> String {
-    let cells = |time: Nanos| (time.share_of(split.total()) * BAR_WIDTH as f64).round() as usize;
-    let (useful, classified) = (cells(split.useful_ns), cells(split.useful_ns + split.mpi_ns));
-    let [useful, mpi, unknown] =
-        [("█", useful), ("░", classified - useful), ("?", BAR_WIDTH - classified)]
-            .map(|(c, n)| c.repeat(n));
+fn bar(split: Split) -> String {
+    let [useful, mpi, unknown] = super::words::bar(split, BAR_WIDTH);
     format!("{GREEN}{useful}{GREEN:#}{RED}{mpi}{RED:#}{DIM}{unknown}{DIM:#}")
 }
 
@@ -196,9 +198,17 @@ fn ranks(job: &JobSummary) -> Vec<String> {
         title =
             Some(format!("{shown} of {all} {noun}, evenly spaced from the busiest to the idlest:"));
     }
+    let lends = job.figures.times.shared.is_some();
+    let [rest, third, fourth] =
+        if lends { ["Waiting", "Borrowed", "Lent"] } else { ["MPI", "Preempted", "Asleep"] };
     let header = format!(
         "{:>width$}  {:<BAR_WIDTH$} {:>9}{:>8}{:>10}{:>8}{last}",
-        column, "█ useful  ░ MPI", "Useful", "MPI", "Preempted", "Asleep"
+        column,
+        if lends { "█ useful  ░ waiting" } else { "█ useful  ░ MPI" },
+        "Useful",
+        rest,
+        third,
+        fourth
     );
     let row = |(world, rank): (usize, &RankSummary)| {
         let name = if job.worlds.len() > 1 {
@@ -208,10 +218,16 @@ fn ranks(job: &JobSummary) -> Vec<String> {
         };
         let (times, cpus) = (rank.times, plain(&rank.cpus().to_string(), 9));
         let name = if by_node { plain(&rank.record.host, width) } else { name };
-        let [mpi, preempted, asleep] = [times.split.mpi_ns, times.preempted_ns, times.asleep_ns]
-            .map(|it| percent(it.share_of(times.split.total())));
+        let shared = times.shared.unwrap_or_default();
+        let [third, fourth] = if lends {
+            [shared.borrowed_ns, shared.lent_ns]
+        } else {
+            [times.preempted_ns, times.asleep_ns]
+        };
+        let [mpi, third, fourth] =
+            [times.split.mpi_ns, third, fourth].map(|it| percent(it.share_of(times.split.total())));
         format!(
-            "{name:>width$}  {} {:>9}{mpi:>8}{preempted:>10}{asleep:>8}  {cpus}",
+            "{name:>width$}  {} {:>9}{mpi:>8}{third:>10}{fourth:>8}  {cpus}",
             bar(times.split),
             time(times.split.useful_ns)
         )

@@ -5,9 +5,9 @@
 
 use super::{
     jobs::{JobLine, efficiency},
-    words::{percent, plain, time},
+    words::{self, percent, plain, steps, time},
 };
-use crate::record::{Rank, Record, Role, Thread};
+use crate::record::{Rank, Record, Role, Thread, summary::JobSummary};
 use ballast_common::{
     activity::Split,
     units::{Cpu, Nanos},
@@ -63,6 +63,17 @@ impl Job {
         &self.recent[self.recent.len() - 1]
     }
 
+    /// Its recent time, as its efficiency counts it.
+    fn split_now(&self) -> Split {
+        let times = |record| JobSummary::of(record).figures.times;
+        let (old, new) = (times(&self.recent[0]), times(self.record()));
+        match (old.shared, new.shared) {
+            (Some(_), Some(_)) if self.recent.len() > 1 => new.split - old.split,
+            (_, Some(_)) => new.split,
+            (_, None) => self.ranks().iter().map(|(_, threads)| total(of_callers(threads))).sum(),
+        }
+    }
+
     /// The threads of each rank, with their recent times.
     fn ranks(&self) -> Vec<(&Rank, Vec<(&Thread, Recent)>)> {
         let old =
@@ -92,24 +103,9 @@ fn share(part: Nanos, states: Recent) -> String {
     if whole == Nanos::ZERO { "-".into() } else { percent(part.share_of(whole)) }
 }
 
-#[expect(
-    clippy::cast_possible_truncation,
-    clippy::cast_sign_loss,
-    reason = "a share of a small number"
-)]
-fn steps(share: f64, of: usize) -> usize {
-    (share.clamp(0.0, 1.0) * of as f64).round() as usize
-}
-
 fn bar(split: Split, width: usize) -> Line<'static> {
-    let cells = |time: Nanos| steps(time.share_of(split.total()), width);
-    let (useful, classified, all) =
-        (cells(split.useful_ns), cells(split.useful_ns + split.mpi_ns), cells(split.total()));
-    Line::from(vec![
-        "█".repeat(useful).green(),
-        "░".repeat(classified - useful).red(),
-        "?".repeat(all - classified).dim(),
-    ])
+    let [useful, mpi, unknown] = words::bar(split, width);
+    Line::from(vec![useful.green(), mpi.red(), unknown.dim()])
 }
 
 fn table(
@@ -155,9 +151,7 @@ impl Top {
                 .unwrap_or(Job { recent: VecDeque::new(), history: VecDeque::new() });
             job.recent.drain(..job.recent.len().saturating_sub(RECENT_REFRESHES));
             job.recent.push_back(record);
-            let now = useful_share(
-                job.ranks().iter().map(|(_, threads)| total(of_callers(threads))).sum(),
-            );
+            let now = useful_share(job.split_now());
             job.history.truncate(HISTORY);
             job.history.push_front(now);
             self.jobs.push(job);
@@ -251,6 +245,7 @@ impl Top {
     }
 
     fn draw_ranks(&self, frame: &mut Frame, area: Rect, ranks: &[(&Rank, Vec<(&Thread, Recent)>)]) {
+        let lends = ranks.iter().any(|(rank, _)| rank.lending().is_some());
         let rows = ranks.iter().map(|(rank, threads)| {
             let now = of_callers(threads);
             let functions = threads.iter().flat_map(|(thread, _)| &thread.functions);
@@ -258,8 +253,13 @@ impl Top {
                 .max_by_key(|(_, it)| it.time_ns)
                 .map(|(name, _)| plain(name, 40))
                 .unwrap_or_default();
-            let shares = [total(now).mpi_ns, now[1].total(), now[2].useful_ns]
+            let mut shares = [total(now).mpi_ns, now[1].total(), now[2].useful_ns]
                 .map(|part| share(part, now).into());
+            if lends {
+                let lent =
+                    rank.lending().map(|it| it.lent_ns + it.lent_to_jobs_ns).unwrap_or_default();
+                [shares[1], shares[2]] = [rank.borrowed_ns(), lent].map(|it| time(it).into());
+            }
             let place = [
                 rank.rank.to_string().into(),
                 rank.pid.to_string().into(),
@@ -272,8 +272,8 @@ impl Top {
             ("Pid", 7),
             ("Now", 20),
             ("MPI", 6),
-            ("Preempted", 9),
-            ("Asleep", 6),
+            (if lends { "Borrowed" } else { "Preempted" }, 9),
+            if lends { ("Lent", 8) } else { ("Asleep", 6) },
             ("Most time in", 0),
         ];
         table(

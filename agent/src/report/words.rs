@@ -1,7 +1,7 @@
 //! Numbers and users' text, as people read them.
 
 use crate::record::Rank;
-use ballast_common::units::Nanos;
+use ballast_common::{activity::Split, units::Nanos};
 
 /// A time, to three or four digits.
 pub fn time(time: Nanos) -> String {
@@ -18,6 +18,23 @@ pub fn time(time: Nanos) -> String {
 /// A share, as a percentage.
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
+}
+
+/// So many of `of` steps as `share` stands for.
+#[expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "a share of a small number"
+)]
+pub fn steps(share: f64, of: usize) -> usize {
+    (share.clamp(0.0, 1.0) * of as f64).round() as usize
+}
+
+/// The useful, MPI and unknown parts of a bar that is `width` characters long.
+pub fn bar(split: Split, width: usize) -> [String; 3] {
+    let cells = |time: Nanos| steps(time.share_of(split.total()), width);
+    let (useful, classified) = (cells(split.useful_ns), cells(split.useful_ns + split.mpi_ns));
+    [("█", useful), ("░", classified - useful), ("?", width - classified)].map(|(c, n)| c.repeat(n))
 }
 
 /// "1 rank", "2 ranks".

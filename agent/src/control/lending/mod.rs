@@ -4,6 +4,7 @@
 //! [`layout`] where. An [`usher`] on each CPU makes waiters give way, and calls in [`visitors`]
 //! from another job.
 
+pub mod borrower;
 pub mod gate;
 pub mod layout;
 pub mod terms;
@@ -21,11 +22,12 @@ use super::{
 };
 use crate::{
     cpus::CpuSet,
-    kernel::{self, desks::Desks},
+    kernel::{self, desks::Desks, sched::Standing},
     record::{Lending, Role},
 };
 use anyhow::Result;
 use ballast_common::units::{Nanos, Pid};
+use borrower::Borrower;
 use gate::{Gate, Period};
 use itertools::Itertools;
 use layout::{Layout, Team};
@@ -35,11 +37,10 @@ use std::{
 };
 use terms::Holding;
 use usher::Ushers;
-use visitors::Borrower;
 
 /// Readings that are closer than this say too little.
 const PERIOD: Nanos = Nanos::millis(80);
-/// A thread that has worked stays a worker for this long, and a new one for two periods.
+/// A thread that has worked stays a worker for this long.
 const MEMORY: Nanos = Nanos::millis(10_000);
 /// How much of a thread's load comes from the last period.
 const FRESHNESS: f64 = 0.4;
@@ -56,11 +57,21 @@ pub struct Means {
     pub may_share: Box<dyn Fn(u32) -> bool + Send + Sync>,
 }
 
+#[derive(Default)]
+struct Worker {
+    /// The share of a CPU that it uses.
+    load: f64,
+    /// Until when it counts as a worker.
+    until: Nanos,
+    /// When it was first seen.
+    met: Nanos,
+    standing: Option<Standing>,
+}
+
 struct Member {
     holding: Holding,
     last: Reading,
-    /// Each thread's load, and until when it counts as a worker.
-    threads: BTreeMap<Pid, (f64, Nanos)>,
+    threads: BTreeMap<Pid, Worker>,
     /// The share of its time that it waits.
     waiting: f64,
     /// What its desks had counted when they were last closed.
@@ -92,25 +103,34 @@ impl Session {
     ) -> Result<Self> {
         let (topology, mut steward) = (Topology::of_this_node()?, Steward::open(&means.journal)?);
         let root = borrower.filter(|_| means.desks.is_some()).and_then(Target::find);
-        let steered = others
+        let asker = root
             .iter()
-            .filter(|it| root.as_ref().is_none_or(|root| !it.target.descends_from(root)));
+            .flat_map(|it| it.family(|_| true))
+            .map(|it| it.id.pid)
+            .chain(borrower.map(|it| it.pid))
+            .collect_vec();
+        let steered = others.iter().filter(|it| !asker.contains(&it.identity.pid));
         steward.survey(&CpuSet::ALL, steered.map(|it| &it.target));
-        let holdings =
-            terms::hold(&mut steward, means.engine, ranks, root.as_ref(), means.desks.is_some())?;
-        let admitted = root.map(|root| {
-            terms::admit(&mut steward, means.engine, &holdings, root.into(), &means.may_share)
-        });
+        let (holdings, merging) =
+            terms::hold(&mut steward, means.engine, ranks, means.desks.is_some())?;
         steward.commit(None)?;
-        let admitted = admitted.map(|it| {
-            it.and_then(|(borrower, widening)| Borrower::widen(&widening).map(|()| borrower))
-        });
-        let (borrower, refusal) = match admitted.transpose() {
-            Ok(borrower) => (borrower, None),
-            Err(error) => {
-                (None, Some(format!("a job that asked to borrow was refused: {error:#}")))
-            }
+        let lent = holdings.iter().map(|it| &it.own).collect();
+        let pids = ranks.iter().map(|it| it.identity.pid).collect_vec();
+        let admit = |steward: &mut Steward, root: Target| {
+            terms::admit(steward, means, ranks, &lent, root.into())
         };
+        let (borrower, refusal) = match merging.map_or(Ok(()), |lever| lever.set(true)) {
+            Ok(()) => match root.map(|root| admit(&mut steward, root)).transpose() {
+                Ok(borrower) => (borrower, None),
+                Err(error) => {
+                    (None, Some(format!("a job that asked to borrow was refused: {error:#}")))
+                }
+            },
+            Err(error) => return undo(&mut steward, means, pids).and(Err(error)),
+        };
+        if refusal.is_some() {
+            undo(&mut steward, means, asker)?;
+        }
         let members = holdings.into_iter().map(|holding| {
             let (last, threads, waiting, lent) = Default::default();
             Member { holding, last, threads, waiting, lent }
@@ -175,7 +195,7 @@ impl Session {
 
         let is_lending = is_out || self.borrower.is_some();
         self.has_moved |= is_lending || has_spares;
-        for (member, now) in self.members.iter().zip(masks).filter(|_| self.has_moved) {
+        for (member, now) in self.members.iter_mut().zip(masks).filter(|_| self.has_moved) {
             member.arrange(now, &self.layout)?;
         }
         if let Some(borrower) = &mut self.borrower {
@@ -232,10 +252,15 @@ impl Session {
         self.post_ushers(means, false)?;
         let borrowers = self.borrower.iter().flat_map(Borrower::pids);
         let pids = borrowers.chain(self.members.iter().map(|it| it.holding.owner.target.id.pid));
-        let mut steward = Steward::open(&means.journal)?;
-        pids.for_each(|pid| steward.end_loan(pid, means.engine));
-        steward.commit(None)
+        undo(&mut Steward::open(&means.journal)?, means, pids)
     }
+}
+
+fn undo(steward: &mut Steward, means: &Means, pids: impl IntoIterator<Item = Pid>) -> Result<()> {
+    for pid in pids {
+        steward.end_loan(pid, means.engine);
+    }
+    steward.commit(None)
 }
 
 impl Member {
@@ -245,10 +270,12 @@ impl Member {
 
     fn take_in(&mut self, reading: &Reading) -> Period {
         let period = reading.since(&std::mem::replace(&mut self.last, reading.clone()));
-        self.threads.values_mut().for_each(|(load, _)| *load *= 1.0 - FRESHNESS);
+        for thread in self.threads.values_mut() {
+            thread.load *= 1.0 - FRESHNESS;
+        }
         for (tid, load) in period.loads() {
             let known = self.threads.entry(tid).or_default();
-            *known = (known.0 + FRESHNESS * load, kernel::now() + MEMORY);
+            (known.load, known.until) = (known.load + FRESHNESS * load, kernel::now() + MEMORY);
         }
         self.waiting += FRESHNESS * (period.waited.share_of(period.elapsed) - self.waiting);
         let outgrown =
@@ -266,18 +293,30 @@ impl Member {
         let now = kernel::now();
         let role = |tid: &Pid| reading.threads.get(tid).map_or(Role::Unknown, |(role, _)| *role);
         self.threads.retain(|tid, _| masks.contains_key(tid));
+        // Until its times tell, a thread is a worker if it is newborn or is caught at work.
         for tid in masks.keys() {
-            self.threads.entry(*tid).or_insert((0.0, now + PERIOD + PERIOD));
+            let thread =
+                self.threads.entry(*tid).or_insert(Worker { met: now, ..Worker::default() });
+            let is_on_trial = now - thread.met < PERIOD && thread.until < now;
+            if is_on_trial
+                && (!reading.threads.contains_key(tid)
+                    || self.holding.owner.target.is_runnable(*tid))
+            {
+                thread.until = now + PERIOD + PERIOD;
+            }
         }
-        let workers = self.threads.iter().filter(|(tid, (_, until))| match role(tid) {
+        let workers = self.threads.iter().filter(|(tid, thread)| match role(tid) {
             Role::Caller => true,
             Role::Progress => false,
-            Role::Worker | Role::Unknown => *until > now,
+            Role::Worker | Role::Unknown => thread.until > now,
         });
         let main = self.holding.owner.target.id.pid;
-        let workers = workers.map(|(tid, (load, _))| (*tid, *load));
-        let workers = workers
-            .sorted_by_key(|(tid, _)| (role(tid) != Role::Caller, tid.0.wrapping_sub(main.0)));
+        let workers = workers.map(|(tid, thread)| (*tid, thread.load));
+        let workers = workers.sorted_by_key(|(tid, load)| {
+            let age = i64::from(tid.0.wrapping_sub(main.0));
+            // A runtime's threads come after MPI's own.
+            (role(tid) != Role::Caller, *load == 0.0, if *load == 0.0 { -age } else { age })
+        });
         Team {
             own: self.holding.own.clone(),
             reach: self.holding.reach.clone(),
@@ -286,8 +325,19 @@ impl Member {
     }
 
     /// Pins its workers by `layout`. Every other thread is at home.
-    fn arrange(&self, now: Masks, layout: &Layout) -> Result<()> {
+    fn arrange(&mut self, now: Masks, layout: &Layout) -> Result<()> {
         let Holding { owner, own, loan, .. } = &self.holding;
+        for (&tid, thread) in self.threads.iter_mut().filter(|(tid, _)| !loan.special.contains(tid))
+        {
+            let standing = match layout.get(&tid) {
+                Some(cpu) if own.contains(*cpu) => Standing::Host,
+                Some(_) => Standing::Guest,
+                None => Standing::Usual,
+            };
+            if thread.standing.replace(standing) != Some(standing) {
+                owner.target.touch(tid, || standing.give(tid))?;
+            }
+        }
         let wanted = loan.at_home(&now).into_iter().map(|(tid, first)| {
             let home = Some(&first & own).filter(|it| !it.is_empty()).unwrap_or(own.clone());
             (tid, layout.get(&tid).map_or(home, |cpu| (*cpu).into()))

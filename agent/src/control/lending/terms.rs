@@ -1,10 +1,11 @@
 //! The terms of one world's lending: which CPUs each rank holds, what is journalled, and whether
 //! lending can work at all.
 
-use super::{usher::Owner, visitors::Borrower};
+use super::{Means, borrower::Borrower, usher::Owner, visitors::Visitors};
 use crate::{
     control::{
-        lever::{self, Group, Lever},
+        groups::{self, Groups, Room},
+        lever::Lever,
         loan::Loan,
         order::Rank,
         placement,
@@ -19,10 +20,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ballast_common::units::Pid;
 use itertools::Itertools;
 use nix::sys::utsname::uname;
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 /// Open MPI's waits call `sched_yield` when this is set.
 pub const YIELD: &str = "OMPI_MCA_mpi_yield_when_idle";
@@ -77,20 +75,65 @@ pub fn shares(steward: &Steward, pids: &[Pid]) -> Result<BTreeMap<Pid, CpuSet>> 
     Ok(shares)
 }
 
-/// The outermost group that only the party at `index` is in.
-fn own_group(paths: &[Vec<Group>], index: usize) -> Option<&Group> {
-    paths[index].iter().find(|group| paths.iter().filter(|path| path.contains(group)).count() == 1)
+/// The scheduling group that a rank's world can be given.
+pub fn room_of(rank: &Rank) -> Result<Room> {
+    Room::plan(&rank.target, &room_name(rank))
 }
 
-/// Enters a world's loans. `has_ushers` says that its waiters can be made to give way.
+fn room_name(Rank { identity, .. }: &Rank) -> String {
+    format!("{}-{}", identity.uid, identity.seat.world)
+}
+
+/// Puts those of `parties` that are grouped by session into the room of `rank`, unless all are in
+/// one group already. Gives the room.
+fn leave_sessions(steward: &mut Steward, rank: &Rank, parties: &[&Target]) -> Result<Option<Room>> {
+    let groups = parties.iter().map(|it| Groups::of(&it.process)).collect_vec();
+    let in_sessions =
+        parties.iter().zip(&groups).filter(|(_, it)| matches!(it, Groups::Session(_)));
+    let movers = in_sessions.map(|(party, _)| *party).collect_vec();
+    let Some(first) = movers.first().filter(|_| !groups.iter().all_equal()) else {
+        return Ok(None);
+    };
+    let room = Room::plan(first, &room_name(rank))?;
+    steward.gather(&movers, &room).map(|()| Some(room))
+}
+
+/// Enters a world's loans, and gives the lever to pull once they are committed. `has_ushers` says
+/// that its waiters can be made to give way.
 pub fn hold(
     steward: &mut Steward,
     engine: ProcessId,
     ranks: &[Rank],
-    borrower: Option<&Target>,
     has_ushers: bool,
-) -> Result<Vec<Holding>> {
+) -> Result<(Vec<Holding>, Option<Lever>)> {
+    const APART: &str = "its ranks cannot give way to one another";
     ranks.iter().try_for_each(|rank| steward.enter(&rank.target))?;
+    let yields = |rank: &Rank| {
+        let is_asked = Environment::of(&rank.target.process)
+            .get(YIELD)
+            .is_some_and(|it| ["1", "true"].contains(&it));
+        is_asked && yielding_gives_way() && scout::has_mapped(&rank.target.process, "libopen-pal")
+    };
+    let yields = yields(&ranks[0]);
+    ensure!(
+        yields || has_ushers,
+        "without the agent or root, only Open MPI on Linux 6.6 or later gives way"
+    );
+    leave_sessions(steward, &ranks[0], &ranks.iter().map(|it| &*it.target).collect_vec())
+        .context(APART)?;
+    let groups = ranks.iter().map(|it| Groups::of(&it.target.process)).collect_vec();
+    let merging = (!groups.iter().all_equal())
+        .then(|| groups::merging(&groups))
+        .transpose()
+        .context(APART)?;
+    let has_no_turns = groups[0].cgroups().last().filter(|it| it.lists("cpu.rt_runtime_us", "0"));
+    if let Some(cgroup) = has_no_turns.filter(|_| !yields) {
+        bail!(
+            "a waiter could not be given its turns, since {} has no cpu.rt_runtime_us",
+            cgroup.path.display()
+        );
+    }
+
     let pids = ranks.iter().map(|rank| rank.identity.pid).collect_vec();
     for (pid, share) in shares(steward, &pids)? {
         let (dossier, tenant) = steward.entry(pid).context("a rank has ended")?;
@@ -104,87 +147,67 @@ pub fn hold(
         .filter_map(|(cpu, word)| Some((word.owner()?, *cpu)));
     let owned = lent.filter(|(pid, _)| pids.contains(pid)).into_grouping_map().collect::<CpuSet>();
     let all: CpuSet = owned.values().collect();
-
-    let parties = ranks.iter().map(|rank| &*rank.target).chain(borrower);
-    let paths = parties.map(|it| lever::groups_of(&it.process)).collect_vec();
-    let is_together = paths[..ranks.len()].iter().all_equal() && yielding_gives_way();
-    let holding = |(index, Rank { identity, target }): (usize, &Rank)| {
-        let name = format!("rank {}", identity.seat.rank);
-        let own = owned
-            .get(&identity.pid)
-            .with_context(|| format!("another job holds the CPUs of {name}"))?;
-        let environment = Environment::of(&target.process);
-        let is_open_mpi = scout::has_mapped(&target.process, "libopen-pal");
-        let yields = is_together
-            && is_open_mpi
-            && environment.get(YIELD).is_some_and(|it| ["1", "true"].contains(&it));
-        ensure!(
-            yields || has_ushers,
-            "without the agent or root, only Open MPI's mpirun on Linux 6.6 or later gives way"
-        );
-        let mut loan = Loan::new(engine, target);
-        let lever =
-            own_group(&paths, index).map(|group| Lever::lowering(group, target)).transpose();
-        loan.levers.extend(lever.with_context(|| format!("{name} cannot give way"))?);
-        let group =
-            loan.levers.first().map(Lever::grip).transpose()?.map(|grip| Mutex::new((grip, 0)));
+    let holding = |Rank { identity, target }: &Rank| {
+        let own = owned.get(&identity.pid).context("another job holds its CPUs")?.clone();
         let (dossier, tenant) = steward.entry(identity.pid).context("a rank has ended")?;
-        dossier.loan = Some(loan.clone());
+        let loan = dossier
+            .loan
+            .insert(Loan::new(engine, target, merging.iter().cloned().collect()))
+            .clone();
         let (target, special) = (Arc::clone(target), loan.special.clone());
-        let owner = Arc::new(Owner {
-            target,
-            tgid: identity.tgid,
-            special,
-            yields,
-            group,
-            visited: 0.into(),
-        });
+        let owner =
+            Arc::new(Owner { target, tgid: identity.tgid, special, yields, visited: 0.into() });
         let reach = if dossier.fence.is_some() { own.clone() } else { &all & &tenant.bound };
-        Ok(Holding { owner, own: own.clone(), reach, loan })
+        Ok(Holding { owner, own, reach, loan })
     };
-    ranks.iter().enumerate().map(holding).collect()
+    Ok((ranks.iter().map(holding).collect::<Result<_>>()?, merging))
 }
 
-/// Enters a borrower's loan, and gives the levers that widen its cpusets. `may_share` says whether
-/// the operator lets a user lend and borrow across users and cpusets.
+/// Lets `root` and its descendants borrow from `ranks`, which lend `lent`.
 pub fn admit(
     steward: &mut Steward,
-    engine: ProcessId,
-    holdings: &[Holding],
+    means: &Means,
+    ranks: &[Rank],
+    lent: &CpuSet,
     root: Arc<Target>,
-    may_share: &dyn Fn(u32) -> bool,
-) -> Result<(Borrower, Vec<Lever>)> {
-    let (lent, lender): (CpuSet, _) =
-        (holdings.iter().map(|it| &it.own).collect(), holdings[0].owner.target.user()?);
+) -> Result<Borrower> {
     steward.enter(&root)?;
-    let (dossier, tenant) = steward.entry(root.id.pid).context("it has ended")?;
-    let crosses = dossier.uid != lender || !lent.is_subset(&tenant.bound);
-    if crosses && !(may_share(lender) && may_share(dossier.uid)) {
+    let (lender, (dossier, tenant)) =
+        (ranks[0].identity.uid, steward.entry(root.id.pid).context("it has ended")?);
+    ensure!(dossier.loan.is_none(), "it borrows from another job");
+    ensure!(dossier.fence.is_none(), "it is held by a cpuset of its own");
+    let (crosses, is_meek) =
+        (dossier.uid != lender || !lent.is_subset(&tenant.bound), tenant.mask().is_subset(lent));
+    if crosses && !((means.may_share)(lender) && (means.may_share)(dossier.uid)) {
         bail!(
             "it is another user's or has other CPUs, and `allow.sharing` does not list both users"
         );
     }
-    let parties = holdings.iter().map(|it| &it.owner.target).chain([&root]);
-    let paths = parties.map(|it| lever::groups_of(&it.process)).collect_vec();
-    let own = own_group(&paths, holdings.len()).filter(|_| tenant.mask().is_subset(&lent));
-    let lowering = own
-        .map(|group| Lever::lowering(group, &root))
-        .transpose()
-        .context("it cannot be held back")?;
-    let widening = Lever::widening(&root, &lent);
+    let lenders = ranks.iter().map(|it| &*it.target).collect_vec();
+    let room = leave_sessions(steward, &ranks[0], &[&lenders[..], &[&root]].concat())?;
+    let [theirs, its] = [lenders[0], &root].map(|it| Groups::of(&it.process));
+    let lower = |own: &Groups, other, parties: &[&Target]| {
+        own.apart_from(other).map(|it| Lever::lowering(it, parties)).transpose()
+    };
+    let weights = [
+        lower(&theirs, &its, &lenders).context("the lender cannot give way")?,
+        if is_meek {
+            lower(&its, &theirs, &[&root]).context("it cannot be held back")?
+        } else {
+            None
+        },
+    ];
+    let widening = Lever::widening(&root, lent);
     // The cpusets narrow as soon as a lender ends, whether or not the engine lives to see that.
-    for holding in holdings {
-        let loan = steward.entry(holding.owner.target.id.pid).and_then(|(it, _)| it.loan.as_mut());
-        loan.context("a lender has ended")?.levers.extend(widening.iter().cloned());
+    let levers = widening.iter().chain(weights.iter().flatten()).cloned().collect_vec();
+    for rank in ranks {
+        let loan = steward.entry(rank.identity.pid).and_then(|(it, _)| it.loan.as_mut());
+        loan.context("a lender has ended")?.levers.extend(levers.iter().cloned());
     }
-    Ok((
-        Borrower::new(
-            steward,
-            engine,
-            root,
-            &lent,
-            [widening.clone(), lowering.into_iter().collect()],
-        )?,
-        widening,
-    ))
+    let loan = Loan::new(means.engine, &root, levers);
+    steward.entry(root.id.pid).context("it has ended")?.0.loan = Some(loan.clone());
+    let mut borrower = Borrower::new(root, loan, lent, Visitors::new(is_meek, weights), room);
+    borrower.enter_family(steward)?;
+    steward.commit(None)?;
+    widening.iter().try_for_each(|lever| lever.set(true)).map(|()| borrower)
 }

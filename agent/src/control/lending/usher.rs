@@ -6,13 +6,12 @@
 
 use super::visitors::{Visit, Visitors};
 use crate::{
-    control::{lever::Grip, target::Target},
+    control::target::Target,
     kernel::{
         self,
         desks::{Desks, OpenDesk},
         sched::{self, Class, SELF},
     },
-    lock,
 };
 use anyhow::{Context, Result};
 use ballast_common::{
@@ -20,23 +19,27 @@ use ballast_common::{
     units::{Cpu, KernelPid, Nanos, Pid},
 };
 use nix::{
-    poll::{PollFd, PollFlags, PollTimeout, poll},
+    poll::{PollFd, PollFlags, ppoll},
     sys::eventfd::EventFd,
 };
 use std::{
     os::fd::AsFd,
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
         mpsc,
     },
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 /// A waiter polls at least this often.
 pub const INTERVAL: Nanos = Nanos(950_000);
 /// With the interrupt that ends it, a turn is long enough to leave MPI.
-const TURN: Nanos = Nanos(8_000);
+const TURN: Nanos = Nanos(15_000);
+/// After a waiter that yields has missed a turn, it is given its turns for this long.
+const FORCED: Nanos = Nanos::millis(5);
+const MAX_CUTS: u32 = 3;
 /// Nothing announces that a thread begins to spin. So the usher keeps looking for this long after one did.
 const WARM: Nanos = Nanos::millis(120);
 
@@ -50,8 +53,6 @@ pub struct Owner {
     pub special: Vec<Pid>,
     /// Whether its waiting threads leave the CPU to guests unasked.
     pub yields: bool,
-    /// The weight of its own scheduling group, and how many of its threads have it lowered.
-    pub group: Option<Mutex<(Grip, u32)>>,
     /// The nanoseconds that other jobs have run on its CPUs.
     pub visited: AtomicU64,
 }
@@ -59,17 +60,6 @@ pub struct Owner {
 impl Owner {
     fn give(&self, tid: Pid, class: Class) -> bool {
         self.target.touch(tid, || class.give(tid, 0)).is_ok()
-    }
-
-    fn lower(&self, tid: Pid, lowered: bool) {
-        self.give(tid, if lowered { Class::IDLE } else { Class::NORMAL });
-        if let Some(group) = &self.group {
-            let (grip, count) = &mut *lock(group);
-            *count = if lowered { *count + 1 } else { *count - 1 };
-            if *count == u32::from(lowered) {
-                drop(grip.set(lowered));
-            }
-        }
     }
 }
 
@@ -150,29 +140,48 @@ impl Usher {
                 let away = (desk.displaced - before.displaced) - (desk.lent - before.lent);
                 self.owner.visited.fetch_add(away.0, Relaxed);
             }
-            let is_waiting = self.attend(&desk, &before, looked, needs_help);
+            let was_interrupted = desk.left == desk.interrupted && desk.left > looked;
+            let is_out = desk.left != Nanos::ZERO && !was_interrupted;
+            let is_waiting = self.attend(&desk, &before, is_out, needs_help);
             if is_waiting || desk.waiter != Pid(0) || desk.displaced != before.displaced {
                 self.last_wait = now;
             }
             (before, looked) = (desk, kernel::now());
             // A waiter that yields rings when it loses the CPU. One that has it needs nobody.
-            let is_out = desk.left != Nanos::ZERO && desk.left != desk.interrupted;
             if if needs_help { now - self.last_wait < WARM } else { is_out } {
-                thread::sleep((now + INTERVAL - looked).into());
-                continue;
+                self.pause_until(now + INTERVAL, is_out && self.lease.is_some(), stop);
+            } else {
+                self.listen(if needs_help { Bell::SEEN } else { Bell::DISPLACED }, None, stop);
+                self.last_wait = kernel::now();
             }
-            self.desk.set_bell(if needs_help { Bell::SEEN } else { Bell::DISPLACED });
-            let mut fds =
-                [self.desk.bell(), stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = poll(&mut fds, PollTimeout::NONE);
-            self.desk.set_bell(Bell::OFF);
-            self.last_wait = kernel::now();
         }
         self.end_lease();
     }
 
-    /// Does what the waiter needs, and says whether there is one still.
-    fn attend(&mut self, desk: &Desk, before: &Desk, looked: Nanos, needs_help: bool) -> bool {
+    /// Sleeps until `bell` rings, and says whether it did.
+    fn listen(&mut self, bell: Bell, until: Option<Nanos>, stop: &EventFd) -> bool {
+        self.desk.set_bell(bell);
+        let mut fds = [self.desk.bell(), stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let _ = ppoll(&mut fds, until.map(|it| Duration::from(it - kernel::now()).into()), None);
+        let has_rung = fds[0].any() == Some(true);
+        self.desk.set_bell(Bell::OFF);
+        has_rung
+    }
+
+    /// Even the idle class is owed a few microseconds, and the scheduler would pay them with all
+    /// the time up to the next interrupt. So if a lowered waiter gets the CPU ahead of a guest, the
+    /// bell cuts in.
+    fn pause_until(&mut self, end: Nanos, has_guest: bool, stop: &EventFd) {
+        for _ in 0..if has_guest { MAX_CUTS } else { 0 } {
+            if !self.listen(Bell::SEATED, Some(end), stop) {
+                return;
+            }
+        }
+        thread::sleep((end - kernel::now()).into());
+    }
+
+    /// Does what the waiter needs, which `is_out` if another thread has had its CPU, and says whether there is one still.
+    fn attend(&mut self, desk: &Desk, before: &Desk, is_out: bool, needs_help: bool) -> bool {
         let waiter = desk.waiter;
         if self.lease.is_some_and(|(tid, _)| tid != waiter) {
             self.end_lease();
@@ -180,24 +189,23 @@ impl Usher {
         if waiter == Pid(0) || self.owner.special.contains(&waiter) {
             return false;
         }
-        let (now, had_cpu) =
-            (kernel::now(), desk.left == Nanos::ZERO || desk.left == desk.interrupted);
-        let is_overdue = !had_cpu && now - desk.left > INTERVAL;
-        if is_overdue && desk.polled < looked {
-            self.forced_until = now + WARM;
+        let now = kernel::now();
+        if is_out && now - desk.left > INTERVAL.scaled(1.5) {
+            tracing::debug!("missed {}", now - desk.left);
+            self.forced_until = now + FORCED;
         }
-        if !had_cpu && (needs_help || now < self.forced_until) && !self.give_turn(waiter) {
+        if is_out && (needs_help || now < self.forced_until) && !self.give_turn(waiter) {
             self.end_lease();
             return false;
         }
         if needs_help && self.lease.is_none() {
-            self.owner.lower(waiter, true);
+            self.owner.give(waiter, Class::IDLE);
             self.lease = Some((waiter, now));
         }
         if let (Some(visitors), Some((_, since))) = (&self.visitors, self.lease) {
             // The job's own guests come first, and a visitor that sleeps is of no use.
             let has_guests = desk.lent != before.lent && self.visit.is_none();
-            if had_cpu && !has_guests && now - since >= INTERVAL {
+            if !is_out && !has_guests && now - since >= INTERVAL {
                 let is_first = self.visit.take().is_none();
                 self.visit = visitors.invite(self.cpu, is_first);
             }
@@ -208,7 +216,13 @@ impl Usher {
     /// Says whether the waiter still waits after it.
     fn give_turn(&mut self, waiter: Pid) -> bool {
         if self.owner.give(waiter, Class::URGENT) {
-            thread::sleep(TURN.into());
+            thread::sleep(
+                std::env::var("TURN")
+                    .ok()
+                    .and_then(|it| it.parse().ok())
+                    .map_or(TURN, Nanos)
+                    .into(),
+            );
         } else {
             // Its cgroup has no real-time budget. All that can be done is not to hold it back.
             return false;
@@ -220,7 +234,7 @@ impl Usher {
     fn end_lease(&mut self) {
         self.visit = None;
         if let Some((tid, _)) = self.lease.take() {
-            self.owner.lower(tid, false);
+            self.owner.give(tid, Class::NORMAL);
         }
     }
 }

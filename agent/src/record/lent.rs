@@ -1,0 +1,59 @@
+//! A rank's times under lending, which are those of the CPUs that it owns.
+//!
+//! Its threads share CPUs by design then, so how long one of them is in MPI says nothing of waste.
+
+use super::{Rank, Role, combined_error, summary::Times};
+use ballast_common::{activity::Split, units::Nanos};
+use serde::Serialize;
+
+/// The CPU time that has changed hands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Shared {
+    /// What others ran on these ranks' CPUs.
+    pub lent_ns: Nanos,
+    /// Of that, the part of other jobs.
+    pub lent_to_jobs_ns: Nanos,
+    /// What these ranks ran on others' CPUs.
+    pub borrowed_ns: Nanos,
+}
+
+impl std::ops::Add for Shared {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self {
+            lent_ns: self.lent_ns + other.lent_ns,
+            lent_to_jobs_ns: self.lent_to_jobs_ns + other.lent_to_jobs_ns,
+            borrowed_ns: self.borrowed_ns + other.borrowed_ns,
+        }
+    }
+}
+
+/// Of the time that `ranks` lent to measured processes, the share that they borrowed themselves.
+pub(super) fn share_inside(ranks: &[Rank]) -> f64 {
+    let lent = ranks.iter().filter_map(|rank| Some(rank.lending()?.lent_ns)).sum();
+    ranks.iter().map(Rank::borrowed_ns).sum::<Nanos>().share_of(lent).min(1.0)
+}
+
+/// The times of a rank that has lent. `inside` is its world's [`share_inside`].
+pub(super) fn times(rank: &Rank, inside: f64) -> Option<Times> {
+    let lending = rank.lending()?;
+    let threads = || rank.threads.iter().filter(|thread| thread.role != Role::Progress);
+    let (ran, owned): (Split, _) =
+        (threads().map(|it| it.on_cpu).sum(), rank.window.elapsed_ns.scaled(lending.cpus));
+    let (hosted, borrowed_ns) = (lending.lent_ns.scaled(inside), rank.borrowed_ns());
+    // From Prometheus, a node's times come worked out.
+    let useful_ns =
+        if rank.group.is_some() { ran.useful_ns } else { ran.useful_ns + hosted - borrowed_ns }
+            .min(owned);
+    let unknown_ns = ran.unknown_ns.min(owned - useful_ns);
+    let lent_ns = lending.lent_ns + lending.lent_to_jobs_ns;
+    Some(Times {
+        split: Split { useful_ns, mpi_ns: owned - useful_ns - unknown_ns, unknown_ns },
+        // A thread that is never seen in MPI is no caller, so only callers are in doubt.
+        error_ns: combined_error(
+            threads().filter(|it| it.role == Role::Caller).map(|it| it.mpi_error_ns),
+        ),
+        shared: Some(Shared { lent_ns, lent_to_jobs_ns: lent_ns - hosted, borrowed_ns }),
+        ..Times::default()
+    })
+}
