@@ -13,12 +13,14 @@ pub struct Bell(u32);
 impl Bell {
     /// Nothing.
     pub const OFF: Self = Self(0);
-    /// A waiter that gets the CPU straight from the usher.
-    pub const SEATED: Self = Self(1);
+    /// A waiter that takes the CPU from a thread that wants it.
+    pub const OVERTAKING: Self = Self(1);
+    /// That, or one that gets it straight from the usher.
+    pub const SEATED: Self = Self(2);
     /// A waiter that loses the CPU.
-    pub const DISPLACED: Self = Self(2);
-    /// Any sight of a waiter.
-    pub const SEEN: Self = Self(3);
+    pub const DISPLACED: Self = Self(3);
+    /// That, or any other sight of a waiter.
+    pub const SEEN: Self = Self(4);
 }
 
 /// One CPU. It fills a cache line.
@@ -67,14 +69,21 @@ impl Desk {
         rings
     }
 
-    /// Takes note that a thread of the owner gets the CPU after `previous`. Says whether to ring the bell.
+    /// Takes note that a thread of the owner gets the CPU. `previous` gives the thread that had it,
+    /// and whether that still wants it. Says whether to ring the bell.
     #[inline(always)]
-    pub fn seat(&mut self, tid: Pid, previous: impl FnOnce() -> Pid, now: Nanos) -> bool {
-        if self.waiter == tid && self.left != Nanos::ZERO {
+    pub fn seat(&mut self, tid: Pid, previous: impl FnOnce() -> (Pid, bool), now: Nanos) -> bool {
+        if self.waiter != tid {
+            return false;
+        }
+        if self.left != Nanos::ZERO {
             self.displaced += now - self.left;
             self.left = Nanos::ZERO;
         }
-        let rings = self.bell == Bell::SEATED && self.waiter == tid && previous() == self.usher;
+        let rings = (self.bell == Bell::OVERTAKING || self.bell == Bell::SEATED) && {
+            let (previous, wants_cpu) = previous();
+            if previous == self.usher { self.bell == Bell::SEATED } else { wants_cpu }
+        };
         if rings {
             self.bell = Bell::OFF;
         }
@@ -107,13 +116,43 @@ mod tests {
         assert!(!desk.sight(waiter, true, None, Nanos(10)));
         assert!(!desk.sight(waiter, true, Some(Pid(1)), Nanos(15)));
         assert!(desk.sight(waiter, true, guest, Nanos(20)));
-        desk.seat(Pid(7), || Pid(6), Nanos(30));
-        desk.seat(waiter, || Pid(7), Nanos(50));
+        desk.seat(Pid(7), || (Pid(6), true), Nanos(30));
+        desk.seat(waiter, || (Pid(7), true), Nanos(50));
         assert!(!desk.sight(waiter, true, guest, Nanos(60)));
         assert_eq!((desk.displaced, desk.interrupted), (Nanos(30), Nanos(15)));
         desk.sight(Pid(7), false, guest, Nanos(70));
         assert_eq!(desk.waiter, waiter);
         desk.sight(waiter, false, guest, Nanos(80));
         assert_eq!(desk.waiter, Pid(0));
+    }
+
+    #[test]
+    fn a_waiter_that_gets_ahead_of_a_guest_rings() {
+        let rings = |bell, previous| {
+            Desk { usher: Pid(1), waiter: Pid(5), bell, ..Desk::default() }.seat(
+                Pid(5),
+                || previous,
+                Nanos(9),
+            )
+        };
+        let previous = [(Pid(1), false), (Pid(6), true), (Pid(6), false)];
+        assert_eq!(previous.map(|it| rings(Bell::OVERTAKING, it)), [false, true, false]);
+        assert_eq!(previous.map(|it| rings(Bell::SEATED, it)), [true, true, false]);
+    }
+
+    #[test]
+    fn copying_is_no_waiting() {
+        let (vmovdqu, rep_movsb, pause, interrupted) = (0x6f_fe_c5, 0xa4_f3, 0x90_f3, u64::MAX);
+        let cases = [
+            (vmovdqu, interrupted),
+            (rep_movsb, interrupted),
+            (0x48, 310),
+            (pause, interrupted),
+            (0x48, 24),
+        ];
+        assert_eq!(
+            cases.map(|(code, call)| moves_data(code, call)),
+            [true, true, true, false, false]
+        );
     }
 }

@@ -95,7 +95,11 @@ extern "C" fn take_cpu(next: u64) -> u32 {
     measured.settle(now);
     measured.thread.pause.end(now, PAUSE_BUDGET);
     visit(&mut measured, task);
-    let (tid, previous) = (measured.thread.tid, || Task::current().pid());
+    let (tid, previous) = (measured.thread.tid, || {
+        let previous = Task::current();
+        // The idle task has no id.
+        (previous.pid(), task::current_tgid() != KernelPid(0) && previous.wants_cpu())
+    });
     lending::desk_of(&measured).is_some_and(|desk| desk.seat(tid, previous, now)).into()
 }
 

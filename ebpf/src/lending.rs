@@ -36,8 +36,9 @@ pub fn sight(
     now: Nanos,
 ) -> bool {
     let Some(desk) = desk_of(measured) else { return false };
-    let waits =
-        activity.is_mpi() && !moves_data(task::user_word(ip).unwrap_or(0), task::system_call());
+    // A stack that cannot be read is no news.
+    let waits = activity == Activity::UNKNOWN && desk.waiter == measured.thread.tid
+        || activity.is_mpi() && !moves_data(task::user_word(ip).unwrap_or(0), task::system_call());
     desk.sight(measured.thread.tid, waits, next, now)
 }
 

@@ -139,8 +139,9 @@ impl Guard {
             return Ok(true);
         };
         let mut steward = Steward::with_lock(&self.journal, lock)?;
-        let any_left = tidy(&self.journal, &mut steward)?;
-        self.next_tending = start + (kernel::now() - start).scaled(REST);
+        let (any_left, cost) = kernel::cost_of(|| tidy(&self.journal, &mut steward));
+        self.next_tending = start + cost.scaled(REST);
+        let any_left = any_left?;
         if !any_left {
             // The post is given up under the lock, so the next change finds it vacant.
             unistd::dup2_stdin(std::io::stdout())?;

@@ -26,7 +26,7 @@ use anyhow::Result;
 use ballast_common::units::{Nanos, Pid};
 use itertools::Itertools;
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     fs,
     sync::{
         Arc, Mutex,
@@ -69,6 +69,7 @@ struct Flight {
     /// What each rank lent in earlier sessions.
     earlier: HashMap<Pid, Lending>,
     rebalancing: Rebalancing,
+    enrolled: HashSet<Pid>,
     has_begun: bool,
     /// No session begins before this.
     resumes: Nanos,
@@ -81,7 +82,6 @@ pub struct Pilot {
     /// Only the pilot's thread changes these. Others may look between its steps.
     flights: Mutex<HashMap<Key, Flight>>,
     is_flying: AtomicBool,
-    stir: mpsc::SyncSender<bool>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -92,11 +92,11 @@ impl Pilot {
         desks: Option<Arc<Desks>>,
         may_share: Box<dyn Fn(u32) -> bool + Send + Sync>,
     ) -> Result<Arc<Self>> {
-        let means =
-            Means { journal, engine: Target::open(Pid(std::process::id()))?.id, desks, may_share };
-        let ((stir, stirs), (riders, flights, is_flying, thread)) =
+        let ((alarm, stirs), (riders, flights, is_flying, thread)) =
             (mpsc::sync_channel(4), Default::default());
-        let pilot = Arc::new(Self { means, riders, flights, is_flying, stir, thread });
+        let engine = Target::open(Pid(std::process::id()))?.id;
+        let means = Means { journal, engine, desks, alarm, may_share };
+        let pilot = Arc::new(Self { means, riders, flights, is_flying, thread });
         let own = Arc::clone(&pilot);
         *lock(&pilot.thread) =
             Some(thread::Builder::new().name("pilot".into()).spawn(move || own.fly(&stirs))?);
@@ -143,11 +143,6 @@ impl Pilot {
                 Err(error) => steering.notes.push(format!("nothing was placed: {error:#}")),
             }
         }
-        if wishes.lend
-            && let Err(error) = self.enrol(&rank)
-        {
-            tracing::warn!("{error:#}");
-        }
         let flies = wishes.lend || wishes.rebalance || !is_starting;
         lock(&self.riders)
             .insert(identity.pid, Rider { rank, wishes, reading: Arc::default(), steering });
@@ -180,7 +175,7 @@ impl Pilot {
     /// Has it look at once, since something has happened.
     pub fn stir(&self) {
         self.is_flying.store(true, Relaxed);
-        let _ = self.stir.try_send(true);
+        let _ = self.means.alarm.try_send(true);
     }
 
     /// Whether it needs frequent readings.
@@ -219,7 +214,7 @@ impl Pilot {
 
     /// Undoes every loan, and ends its thread.
     pub fn stop(&self) {
-        let _ = self.stir.send(false);
+        let _ = self.means.alarm.send(false);
         drop(lock(&self.thread).take().map(JoinHandle::join));
     }
 
@@ -252,9 +247,8 @@ impl Pilot {
             }
             if stirred.is_some() || start >= next {
                 known.follow(self.journal());
-                self.step(flights, &mut known);
+                let ((), took) = kernel::cost_of(|| self.step(flights, &mut known));
                 // Threads are born in bursts, of which only the first is announced.
-                let took = kernel::now() - start;
                 pause = if stirred.is_some() {
                     Nanos::millis(1) + took
                 } else {
@@ -292,6 +286,13 @@ impl Pilot {
             let (ranks, readings): (Vec<_>, Vec<_>) =
                 seats.iter().rev().map(|it| (it.0.clone(), &*it.2)).unzip();
             let flight = flights.entry(world.clone()).or_default();
+            for (rank, ..) in seats.iter().filter(|it| it.1.lend && !is_ready) {
+                if flight.enrolled.insert(rank.identity.pid)
+                    && let Err(error) = self.enrol(rank)
+                {
+                    tracing::debug!("{error:#}");
+                }
+            }
             let expected = ranks[0].identity.seat.local.map_or(0, |local| local.ranks as usize);
             if !is_ready || !flight.has_begun && ranks.len() < expected {
                 continue;

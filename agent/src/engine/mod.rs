@@ -234,7 +234,9 @@ impl Engine {
             }
         }
         if read || !lost.is_empty() {
-            self.take_reading(&lost)?;
+            let (taken, cost) = kernel::cost_of(|| self.take_reading(&lost));
+            taken?;
+            self.next_glance = self.read_at + GLANCE.max(cost.scaled(100.0));
             replan = true;
         }
         if replan {
@@ -267,7 +269,6 @@ impl Engine {
                 || Reading::measured(&member.live, member.elapsed(), member.is_past_init());
             member.steering = self.pilot.exchange(member.identity().pid, reading);
         }
-        self.next_glance = self.read_at + GLANCE.max((kernel::now() - self.read_at).scaled(100.0));
         Ok(())
     }
 

@@ -49,7 +49,17 @@ pub fn share_heaps() {
     }
 }
 
+fn read_clock(clock: ClockId) -> Nanos {
+    clock_gettime(clock).map(Duration::from).unwrap_or_default().into()
+}
+
+/// Does `work`, and gives the CPU time that it took this thread.
+pub fn cost_of<T>(work: impl FnOnce() -> T) -> (T, Nanos) {
+    let start = read_clock(ClockId::CLOCK_THREAD_CPUTIME_ID);
+    (work(), read_clock(ClockId::CLOCK_THREAD_CPUTIME_ID) - start)
+}
+
 /// The clock that the kernel programs read.
 pub fn now() -> Nanos {
-    clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default().into()
+    read_clock(ClockId::CLOCK_MONOTONIC)
 }

@@ -65,15 +65,15 @@ impl Class {
     }
 }
 
-/// What a thread is to the CPU that it is on, while that is lent.
+/// Where an ordinary thread stands among those that share its CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
     /// Nothing special.
     Usual,
     /// It asks for short slices. From Linux 6.12 that puts it ahead whenever it is owed any time.
-    Host,
+    Ahead,
     /// It does not take the CPU from a working thread as it wakes.
-    Guest,
+    Behind,
 }
 
 impl Standing {
@@ -98,20 +98,9 @@ impl Standing {
             Class::NORMAL.give(tid, 0)?;
             attributes = Self::attributes(tid)?;
         }
-        let knob = |n: &str| std::env::var(n).ok().and_then(|it| it.parse::<u64>().ok());
-        let class = if self == Self::Guest && knob("NOBATCH").is_none() {
-            libc::SCHED_BATCH
-        } else {
-            libc::SCHED_OTHER
-        };
+        let class = if self == Self::Behind { libc::SCHED_BATCH } else { libc::SCHED_OTHER };
         attributes.sched_policy = class.cast_unsigned();
-        attributes.sched_runtime = if self == Self::Host {
-            knob("HOST").unwrap_or(Self::SHORT_SLICE)
-        } else if self == Self::Guest {
-            knob("GUEST").unwrap_or(0)
-        } else {
-            0
-        };
+        attributes.sched_runtime = if self == Self::Ahead { Self::SHORT_SLICE } else { 0 };
         // SAFETY: the structure states its own size.
         check(unsafe {
             libc::syscall(libc::SYS_sched_setattr, tid.raw(), &raw const attributes, 0)

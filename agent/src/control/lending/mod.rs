@@ -7,43 +7,32 @@
 pub mod borrower;
 pub mod gate;
 pub mod layout;
+mod member;
 pub mod terms;
+pub mod trial;
 pub mod usher;
 pub mod visitors;
 
 use super::{
     journal::Journal,
     order::Rank,
-    pins::Masks,
     reading::Reading,
     steward::Steward,
     target::{ProcessId, Target},
     topology::Topology,
 };
-use crate::{
-    cpus::CpuSet,
-    kernel::{self, desks::Desks, sched::Standing},
-    record::{Lending, Role},
-};
+use crate::{cpus::CpuSet, kernel::desks::Desks, record::Lending};
 use anyhow::Result;
 use ballast_common::units::{Nanos, Pid};
 use borrower::Borrower;
-use gate::{Gate, Period};
+use gate::{Gate, PERIOD, Period, Phase};
 use itertools::Itertools;
-use layout::{Layout, Team};
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use layout::Layout;
+use member::Member;
+use std::sync::{Arc, atomic::Ordering::Relaxed, mpsc::SyncSender};
 use terms::Holding;
+use trial::Trial;
 use usher::Ushers;
-
-/// Readings that are closer than this say too little.
-const PERIOD: Nanos = Nanos::millis(80);
-/// A thread that has worked stays a worker for this long.
-const MEMORY: Nanos = Nanos::millis(10_000);
-/// How much of a thread's load comes from the last period.
-const FRESHNESS: f64 = 0.4;
 
 /// What lending has to work with.
 pub struct Means {
@@ -53,29 +42,10 @@ pub struct Means {
     pub engine: ProcessId,
     /// The kernel programs' desks, if there are any.
     pub desks: Option<Arc<Desks>>,
+    /// `true` has the next step taken at once, and `false` ends the steps.
+    pub alarm: SyncSender<bool>,
     /// Whether the operator lets a user lend and borrow across users and cpusets.
     pub may_share: Box<dyn Fn(u32) -> bool + Send + Sync>,
-}
-
-#[derive(Default)]
-struct Worker {
-    /// The share of a CPU that it uses.
-    load: f64,
-    /// Until when it counts as a worker.
-    until: Nanos,
-    /// When it was first seen.
-    met: Nanos,
-    standing: Option<Standing>,
-}
-
-struct Member {
-    holding: Holding,
-    last: Reading,
-    threads: BTreeMap<Pid, Worker>,
-    /// The share of its time that it waits.
-    waiting: f64,
-    /// What its desks had counted when they were last closed.
-    lent: Nanos,
 }
 
 /// One world that lends. It must be ended with [`Session::end`].
@@ -84,8 +54,11 @@ pub struct Session {
     ushers: Option<Ushers>,
     borrower: Option<Borrower>,
     gate: Gate,
+    trial: Option<Arc<Trial>>,
     /// Empty while the guests are at home.
     layout: Layout,
+    /// Whether the next period can judge the layout.
+    is_settled: bool,
     /// Whether any thread has been moved.
     has_moved: bool,
     topology: Arc<Topology>,
@@ -131,17 +104,16 @@ impl Session {
         if refusal.is_some() {
             undo(&mut steward, means, asker)?;
         }
-        let members = holdings.into_iter().map(|holding| {
-            let (last, threads, waiting, lent) = Default::default();
-            Member { holding, last, threads, waiting, lent }
-        });
-        let (ushers, gate, layout, has_moved) = Default::default();
+        let members = holdings.into_iter().map(Member::new);
+        let (ushers, gate, trial, layout, is_settled, has_moved) = Default::default();
         Ok(Self {
             members: members.collect(),
             ushers,
             borrower,
             gate,
+            trial,
             layout,
+            is_settled,
             has_moved,
             topology,
             refusal,
@@ -150,28 +122,26 @@ impl Session {
 
     /// Takes in the ranks' latest `readings`, and moves what has to move.
     pub fn step(&mut self, means: &Means, readings: &[&Reading]) -> Result<()> {
-        let is_due = self
+        let lapse = self
             .members
             .iter()
             .zip(readings)
-            .all(|(it, now)| now.elapsed - it.last.elapsed >= PERIOD);
-        if is_due {
+            .map(|(it, now)| now.elapsed - it.last.elapsed)
+            .min()
+            .unwrap_or_default();
+        if self.trial.as_ref().is_some_and(|trial| trial.has_failed()) || means.desks.is_none() {
+            self.gate.open();
+        }
+        if lapse >= PERIOD {
             let periods = self
                 .members
                 .iter_mut()
                 .zip(readings)
                 .map(|(it, now)| it.take_in(now))
                 .collect_vec();
-            let mean = |time: fn(&Period) -> Nanos| {
-                periods.iter().map(time).sum::<Nanos>().scaled(1.0 / periods.len() as f64)
-            };
-            let outgrown = means.desks.is_none() || periods.iter().any(|it| it.outgrown);
-            self.gate.pass(Period {
-                elapsed: mean(|it| it.elapsed),
-                waited: mean(|it| it.waited),
-                gave_way: mean(|it| it.gave_way),
-                outgrown,
-            });
+            if std::mem::replace(&mut self.is_settled, true) && means.desks.is_some() {
+                self.gate.pass(Period::mean(&periods));
+            }
         }
         let masks = self.members.iter().map(|it| it.holding.owner.target.masks()).collect_vec();
         let teams = self.members.iter_mut().zip(readings).zip(&masks);
@@ -181,20 +151,28 @@ impl Session {
         if !has_spares {
             self.gate = Gate::default();
         }
-        let is_out = has_spares && !self.gate.is_shut;
+        let phase = if has_spares { self.gate.phase } else { Phase::Home };
         let distance = |a, b| self.topology.distance(a, b);
         let workers = teams.iter().flat_map(|team| &team.workers).map(|(tid, _)| tid);
-        if !is_out {
-            self.layout.clear();
-        } else if !workers.sorted().eq(self.layout.keys()) {
+        let is_new = phase == Phase::Out && !workers.sorted().eq(self.layout.keys());
+        if is_new {
             self.layout = layout::spread(&teams, &distance);
-        } else if is_due && means.desks.is_some() {
+        } else if phase != Phase::Out {
+            self.layout.clear();
+        } else if lapse >= PERIOD && means.desks.is_some() {
             layout::follow(&teams, &mut self.layout, &distance);
         }
-        tracing::trace!("the layout is {:?}", self.layout);
+        if is_new || phase == Phase::Trial && self.trial.is_none() {
+            // The period that is under way can judge a change only if most of it is still to come.
+            self.is_settled = lapse >= PERIOD || lapse < PERIOD.scaled(0.25);
+        }
+        tracing::trace!(
+            "{phase:?}, with {:?} on {:?}",
+            teams.iter().map(|it| &it.workers).collect_vec(),
+            self.layout
+        );
 
-        let is_lending = is_out || self.borrower.is_some();
-        self.has_moved |= is_lending || has_spares;
+        self.has_moved |= has_spares || self.borrower.is_some();
         for (member, now) in self.members.iter_mut().zip(masks).filter(|_| self.has_moved) {
             member.arrange(now, &self.layout)?;
         }
@@ -207,24 +185,39 @@ impl Session {
                 .map(|it| &it.holding.own);
             borrower.gather(&means.journal, &corner.collect())?;
         }
-        self.post_ushers(means, is_lending)
+        self.post_ushers(means, phase)
     }
 
-    fn post_ushers(&mut self, means: &Means, wanted: bool) -> Result<()> {
-        let Some(desks) = means.desks.as_ref().filter(|_| wanted != self.ushers.is_some()) else {
-            return Ok(());
-        };
-        if wanted {
+    fn post_ushers(&mut self, means: &Means, phase: Phase) -> Result<()> {
+        let Some(desks) = &means.desks else { return Ok(()) };
+        let is_wanted = phase != Phase::Home || self.borrower.is_some();
+        let begins_trial = phase == Phase::Trial && self.trial.is_none();
+        if begins_trial || !is_wanted {
+            self.dismiss_ushers(means);
+        }
+        if begins_trial {
+            self.trial = Some(Trial::new(means.alarm.clone()).into());
+        } else if phase != Phase::Trial
+            && let Some(trial) = self.trial.take()
+        {
+            trial.end();
+        }
+        if is_wanted && self.ushers.is_none() {
             let posts = self.members.iter().flat_map(|it| {
                 it.holding.own.iter().map(|cpu| (cpu, Arc::clone(&it.holding.owner)))
             });
-            self.ushers =
-                Some(Ushers::start(desks, posts, self.borrower.as_ref().map(|it| &it.visitors))?);
-        } else {
-            self.ushers = None;
-            self.members.iter_mut().for_each(|member| member.lent += member.on_desks(desks));
+            let visitors = self.borrower.as_ref().map(|it| &it.visitors);
+            self.ushers = Some(Ushers::start(desks, posts, visitors, self.trial.as_ref())?);
         }
         Ok(())
+    }
+
+    fn dismiss_ushers(&mut self, means: &Means) {
+        if let Some(desks) = self.ushers.take().and(means.desks.as_ref()) {
+            for member in &mut self.members {
+                member.lent += member.on_desks(desks);
+            }
+        }
     }
 
     /// The process whose family borrows.
@@ -249,7 +242,7 @@ impl Session {
 
     /// Undoes everything.
     pub fn end(&mut self, means: &Means) -> Result<()> {
-        self.post_ushers(means, false)?;
+        self.dismiss_ushers(means);
         let borrowers = self.borrower.iter().flat_map(Borrower::pids);
         let pids = borrowers.chain(self.members.iter().map(|it| it.holding.owner.target.id.pid));
         undo(&mut Steward::open(&means.journal)?, means, pids)
@@ -261,88 +254,4 @@ fn undo(steward: &mut Steward, means: &Means, pids: impl IntoIterator<Item = Pid
         steward.end_loan(pid, means.engine);
     }
     steward.commit(None)
-}
-
-impl Member {
-    fn on_desks(&self, desks: &Desks) -> Nanos {
-        self.holding.own.iter().map(|cpu| desks.read(cpu).lent).sum()
-    }
-
-    fn take_in(&mut self, reading: &Reading) -> Period {
-        let period = reading.since(&std::mem::replace(&mut self.last, reading.clone()));
-        for thread in self.threads.values_mut() {
-            thread.load *= 1.0 - FRESHNESS;
-        }
-        for (tid, load) in period.loads() {
-            let known = self.threads.entry(tid).or_default();
-            (known.load, known.until) = (known.load + FRESHNESS * load, kernel::now() + MEMORY);
-        }
-        self.waiting += FRESHNESS * (period.waited.share_of(period.elapsed) - self.waiting);
-        let outgrown =
-            period.loads().map(|(_, load)| load).sum::<f64>() > 1.1 * self.holding.own.len() as f64;
-        Period {
-            elapsed: period.elapsed,
-            waited: period.waited,
-            gave_way: period.gave_way,
-            outgrown,
-        }
-    }
-
-    /// Its workers among the threads that it has now: callers, then the others by age.
-    fn team(&mut self, reading: &Reading, masks: &Masks) -> Team {
-        let now = kernel::now();
-        let role = |tid: &Pid| reading.threads.get(tid).map_or(Role::Unknown, |(role, _)| *role);
-        self.threads.retain(|tid, _| masks.contains_key(tid));
-        // Until its times tell, a thread is a worker if it is newborn or is caught at work.
-        for tid in masks.keys() {
-            let thread =
-                self.threads.entry(*tid).or_insert(Worker { met: now, ..Worker::default() });
-            let is_on_trial = now - thread.met < PERIOD && thread.until < now;
-            if is_on_trial
-                && (!reading.threads.contains_key(tid)
-                    || self.holding.owner.target.is_runnable(*tid))
-            {
-                thread.until = now + PERIOD + PERIOD;
-            }
-        }
-        let workers = self.threads.iter().filter(|(tid, thread)| match role(tid) {
-            Role::Caller => true,
-            Role::Progress => false,
-            Role::Worker | Role::Unknown => thread.until > now,
-        });
-        let main = self.holding.owner.target.id.pid;
-        let workers = workers.map(|(tid, thread)| (*tid, thread.load));
-        let workers = workers.sorted_by_key(|(tid, load)| {
-            let age = i64::from(tid.0.wrapping_sub(main.0));
-            // A runtime's threads come after MPI's own.
-            (role(tid) != Role::Caller, *load == 0.0, if *load == 0.0 { -age } else { age })
-        });
-        Team {
-            own: self.holding.own.clone(),
-            reach: self.holding.reach.clone(),
-            workers: workers.collect(),
-        }
-    }
-
-    /// Pins its workers by `layout`. Every other thread is at home.
-    fn arrange(&mut self, now: Masks, layout: &Layout) -> Result<()> {
-        let Holding { owner, own, loan, .. } = &self.holding;
-        for (&tid, thread) in self.threads.iter_mut().filter(|(tid, _)| !loan.special.contains(tid))
-        {
-            let standing = match layout.get(&tid) {
-                Some(cpu) if own.contains(*cpu) => Standing::Host,
-                Some(_) => Standing::Guest,
-                None => Standing::Usual,
-            };
-            if thread.standing.replace(standing) != Some(standing) {
-                owner.target.touch(tid, || standing.give(tid))?;
-            }
-        }
-        let wanted = loan.at_home(&now).into_iter().map(|(tid, first)| {
-            let home = Some(&first & own).filter(|it| !it.is_empty()).unwrap_or(own.clone());
-            (tid, layout.get(&tid).map_or(home, |cpu| (*cpu).into()))
-        });
-        let plan: Masks = wanted.filter(|(tid, mask)| now[tid] != *mask).collect();
-        if plan.is_empty() { Ok(()) } else { owner.target.pin(now, plan, |_| Masks::new()) }
-    }
 }

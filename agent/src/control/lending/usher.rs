@@ -4,7 +4,10 @@
 //! what it interrupted. A waiter that only spins is put in the idle class for as long as it waits.
 //! A turn is a few microseconds in the urgent class. With no waiter about, the usher rests.
 
-use super::visitors::{Visit, Visitors};
+use super::{
+    trial::Trial,
+    visitors::{Visit, Visitors},
+};
 use crate::{
     control::target::Target,
     kernel::{
@@ -39,7 +42,9 @@ pub const INTERVAL: Nanos = Nanos(950_000);
 const TURN: Nanos = Nanos(15_000);
 /// After a waiter that yields has missed a turn, it is given its turns for this long.
 const FORCED: Nanos = Nanos::millis(5);
-const MAX_CUTS: u32 = 3;
+const MAX_CUTS: u32 = 4;
+/// A thread that lost the CPU to the usher less than this long ago was interrupted by this wake-up.
+const MOMENT: Nanos = Nanos(100_000);
 /// Nothing announces that a thread begins to spin. So the usher keeps looking for this long after one did.
 const WARM: Nanos = Nanos::millis(120);
 
@@ -75,6 +80,7 @@ impl Ushers {
         desks: &Arc<Desks>,
         posts: impl Iterator<Item = (Cpu, Arc<Owner>)>,
         visitors: Option<&Arc<Visitors>>,
+        trial: Option<&Arc<Trial>>,
     ) -> Result<Self> {
         let mut ushers =
             Self { stop: Arc::new((false.into(), crate::doorbell()?)), threads: Vec::new() };
@@ -82,11 +88,12 @@ impl Ushers {
         for (cpu, owner) in posts {
             let (desks, stop, report, visitors) =
                 (Arc::clone(desks), Arc::clone(&ushers.stop), report.clone(), visitors.cloned());
+            let trial = trial.cloned();
             let work = move || match take_post(&desks, cpu, &owner) {
                 Ok(desk) => {
                     drop(report);
-                    let (lease, visit, last_wait, forced_until) = Default::default();
-                    Usher { cpu, desk, owner, visitors, lease, visit, last_wait, forced_until }
+                    let (lease, visit, forced_until) = Default::default();
+                    Usher { cpu, desk, owner, visitors, lease, visit, trial, forced_until }
                         .work(&stop);
                 }
                 Err(error) => drop(report.send(error)),
@@ -124,7 +131,7 @@ struct Usher {
     lease: Option<(Pid, Nanos)>,
     /// Another job's thread that is here.
     visit: Option<Visit>,
-    last_wait: Nanos,
+    trial: Option<Arc<Trial>>,
     /// A waiter that yields gets its turns from the usher until then, since it has missed one.
     forced_until: Nanos,
 }
@@ -132,27 +139,31 @@ struct Usher {
 impl Usher {
     fn work(mut self, (stopping, stop): &(AtomicBool, EventFd)) {
         let (mut before, mut looked) = (self.desk.read(), kernel::now());
-        self.last_wait = looked;
+        let (mut last_wait, mut waited) = (looked, Nanos::ZERO);
+        let needs_help = !self.owner.yields || self.visitors.is_some();
         while !stopping.load(Relaxed) {
             let (desk, now) = (self.desk.read(), kernel::now());
-            let needs_help = !self.owner.yields || self.visitors.is_some();
             if self.visit.is_some() {
                 let away = (desk.displaced - before.displaced) - (desk.lent - before.lent);
                 self.owner.visited.fetch_add(away.0, Relaxed);
             }
-            let was_interrupted = desk.left == desk.interrupted && desk.left > looked;
-            let is_out = desk.left != Nanos::ZERO && !was_interrupted;
-            let is_waiting = self.attend(&desk, &before, is_out, needs_help);
-            if is_waiting || desk.waiter != Pid(0) || desk.displaced != before.displaced {
-                self.last_wait = now;
+            if desk.waiter != Pid(0) {
+                waited += (now - looked).min(INTERVAL);
             }
-            (before, looked) = (desk, kernel::now());
+            if desk.waiter != Pid(0) || desk.displaced != before.displaced {
+                last_wait = now;
+            }
+            self.trial.take_if(|trial| !trial.hear(waited, now));
+            let was_interrupted = desk.left == desk.interrupted && now - desk.left < MOMENT;
+            let is_out = desk.left != Nanos::ZERO && !was_interrupted;
+            self.attend(&desk, &before, is_out, needs_help);
+            (before, looked) = (desk, now);
             // A waiter that yields rings when it loses the CPU. One that has it needs nobody.
-            if if needs_help { now - self.last_wait < WARM } else { is_out } {
-                self.pause_until(now + INTERVAL, is_out && self.lease.is_some(), stop);
+            if self.trial.is_some() || is_out || needs_help && now - last_wait < WARM {
+                self.pause_until(now + INTERVAL, is_out, stop);
             } else {
                 self.listen(if needs_help { Bell::SEEN } else { Bell::DISPLACED }, None, stop);
-                self.last_wait = kernel::now();
+                last_wait = kernel::now();
             }
         }
         self.end_lease();
@@ -172,31 +183,31 @@ impl Usher {
     /// the time up to the next interrupt. So if a lowered waiter gets the CPU ahead of a guest, the
     /// bell cuts in.
     fn pause_until(&mut self, end: Nanos, has_guest: bool, stop: &EventFd) {
-        for _ in 0..if has_guest { MAX_CUTS } else { 0 } {
-            if !self.listen(Bell::SEATED, Some(end), stop) {
+        let mut bell = if has_guest { Bell::SEATED } else { Bell::OVERTAKING };
+        for _ in 0..if self.lease.is_some() { MAX_CUTS } else { 0 } {
+            if !self.listen(bell, Some(end), stop) {
                 return;
             }
+            bell = Bell::SEATED;
         }
         thread::sleep((end - kernel::now()).into());
     }
 
-    /// Does what the waiter needs, which `is_out` if another thread has had its CPU, and says whether there is one still.
-    fn attend(&mut self, desk: &Desk, before: &Desk, is_out: bool, needs_help: bool) -> bool {
+    /// Does what the waiter needs, which `is_out` if another thread has had its CPU.
+    fn attend(&mut self, desk: &Desk, before: &Desk, is_out: bool, needs_help: bool) {
         let waiter = desk.waiter;
         if self.lease.is_some_and(|(tid, _)| tid != waiter) {
             self.end_lease();
         }
         if waiter == Pid(0) || self.owner.special.contains(&waiter) {
-            return false;
+            return;
         }
         let now = kernel::now();
         if is_out && now - desk.left > INTERVAL.scaled(1.5) {
-            tracing::debug!("missed {}", now - desk.left);
             self.forced_until = now + FORCED;
         }
         if is_out && (needs_help || now < self.forced_until) && !self.give_turn(waiter) {
-            self.end_lease();
-            return false;
+            return self.end_lease();
         }
         if needs_help && self.lease.is_none() {
             self.owner.give(waiter, Class::IDLE);
@@ -210,23 +221,15 @@ impl Usher {
                 self.visit = visitors.invite(self.cpu, is_first);
             }
         }
-        true
     }
 
     /// Says whether the waiter still waits after it.
     fn give_turn(&mut self, waiter: Pid) -> bool {
-        if self.owner.give(waiter, Class::URGENT) {
-            thread::sleep(
-                std::env::var("TURN")
-                    .ok()
-                    .and_then(|it| it.parse().ok())
-                    .map_or(TURN, Nanos)
-                    .into(),
-            );
-        } else {
-            // Its cgroup has no real-time budget. All that can be done is not to hold it back.
+        // Without a real-time budget, all that can be done is not to hold it back.
+        if !self.owner.give(waiter, Class::URGENT) {
             return false;
         }
+        thread::sleep(TURN.into());
         self.owner.give(waiter, if self.lease.is_some() { Class::IDLE } else { Class::NORMAL });
         self.desk.read().waiter == waiter
     }
