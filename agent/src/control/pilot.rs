@@ -2,22 +2,17 @@
 //! and on a thread of its own it lends and rebalances by their readings.
 
 use super::{
-    groups::Groups,
     guard,
     journal::{Journal, State},
     lending::{Means, Session, terms},
     order::{Rank, Setting},
     reading::Reading,
     rebalance::Rebalancing,
-    steward::Steward,
     target::{ProcessId, Target},
 };
 use crate::{
     cpus::CpuSet,
-    discover::{
-        identity::{Identity, Wishes},
-        launcher::launcher_of,
-    },
+    discover::identity::{Identity, Wishes},
     kernel::{self, desks::Desks, sched},
     lock,
     record::{Lending, Steering},
@@ -151,27 +146,6 @@ impl Pilot {
         }
     }
 
-    /// Journals the wish to lend, so that the guard is there by the time that Init returns.
-    fn enrol(&self, rank: &Rank) -> Result<()> {
-        let mut steward = Steward::open(self.journal())?;
-        steward.enter(&rank.target)?;
-        steward.entry(rank.identity.pid).map(|(dossier, _)| dossier.lends.get_or_insert(true));
-        let groups = Groups::of(&rank.target.process);
-        let is_apart =
-            launcher_of(&rank.target.process).is_some_and(|it| Groups::of(&it) != groups);
-        // Entering a cgroup takes milliseconds, which are better spent now.
-        match terms::room_of(rank) {
-            Ok(room)
-                if is_apart
-                    && self.means.desks.is_some()
-                    && matches!(groups, Groups::Session(_)) =>
-            {
-                steward.gather(&[&rank.target], &room)
-            }
-            _ => steward.commit(None),
-        }
-    }
-
     /// Has it look at once, since something has happened.
     pub fn stir(&self) {
         self.is_flying.store(true, Relaxed);
@@ -288,7 +262,7 @@ impl Pilot {
             let flight = flights.entry(world.clone()).or_default();
             for (rank, ..) in seats.iter().filter(|it| it.1.lend && !is_ready) {
                 if flight.enrolled.insert(rank.identity.pid)
-                    && let Err(error) = self.enrol(rank)
+                    && let Err(error) = terms::enrol(&self.means, rank)
                 {
                     tracing::debug!("{error:#}");
                 }
@@ -335,9 +309,7 @@ impl Pilot {
                 flight.resumes = kernel::now() + AFTER_A_LOSS;
             }
             self.end_session(flight);
-            if kernel::now() < flight.resumes
-                || ranks.iter().any(|rank| rank.target.threads().is_empty())
-            {
+            if kernel::now() < flight.resumes || ranks.iter().any(|rank| rank.target.is_ending()) {
                 return;
             }
             match Session::begin(&self.means, ranks, others, occasion.borrower) {
@@ -380,7 +352,11 @@ impl Pilot {
         }
     }
 
+    /// What goes wrong because the job is ending is not worth a note.
     fn note(&self, ranks: &[Rank], note: &str) {
+        if ranks.iter().any(|rank| rank.target.is_ending()) {
+            return;
+        }
         tracing::debug!("job {}: {note}", ranks[0].identity.job());
         for rank in ranks {
             self.amend(rank.identity.pid, |steering| {

@@ -100,6 +100,15 @@ impl Target {
         family
     }
 
+    /// Whether it has ended, or is doing so.
+    pub fn is_ending(&self) -> bool {
+        let is_exiting = |tid| {
+            stat_of(&self.process, tid)
+                .is_none_or(|it| it.flags & StatFlags::PF_EXITING.bits() != 0)
+        };
+        self.threads().into_iter().all(is_exiting)
+    }
+
     /// Whether a thread runs, or waits for a CPU.
     pub fn is_runnable(&self, tid: Pid) -> bool {
         stat_of(&self.process, tid).is_some_and(|stat| stat.state == 'R')

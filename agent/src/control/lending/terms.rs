@@ -75,27 +75,46 @@ pub fn shares(steward: &Steward, pids: &[Pid]) -> Result<BTreeMap<Pid, CpuSet>> 
     Ok(shares)
 }
 
-/// The scheduling group that a rank's world can be given.
-pub fn room_of(rank: &Rank) -> Result<Room> {
-    Room::plan(&rank.target, &room_name(rank))
+/// Whether a rank's waits give way by themselves.
+fn yields(Rank { target, .. }: &Rank) -> bool {
+    let is_asked =
+        Environment::of(&target.process).get(YIELD).is_some_and(|it| ["1", "true"].contains(&it));
+    is_asked && yielding_gives_way() && scout::has_mapped(&target.process, "libopen-pal")
 }
 
-fn room_name(Rank { identity, .. }: &Rank) -> String {
-    format!("{}-{}", identity.uid, identity.seat.world)
-}
-
-/// Puts those of `parties` that are grouped by session into the room of `rank`, unless all are in
-/// one group already. Gives the room.
-fn leave_sessions(steward: &mut Steward, rank: &Rank, parties: &[&Target]) -> Result<Option<Room>> {
+/// Puts those of `parties` that are grouped by session into the room of `rank`, and gives the room.
+///
+/// Parties that share a session can stay in it, and do unless some of them will be `lowered`. While
+/// only a lowered thread of a group runs on a CPU, the group can run up a debt there, for which all
+/// its processes are later kept waiting. That must not be the user's whole session.
+fn leave_sessions(
+    steward: &mut Steward,
+    rank: &Rank,
+    parties: &[&Target],
+    lowered: bool,
+) -> Result<Option<Room>> {
     let groups = parties.iter().map(|it| Groups::of(&it.process)).collect_vec();
     let in_sessions =
         parties.iter().zip(&groups).filter(|(_, it)| matches!(it, Groups::Session(_)));
-    let movers = in_sessions.map(|(party, _)| *party).collect_vec();
-    let Some(first) = movers.first().filter(|_| !groups.iter().all_equal()) else {
-        return Ok(None);
-    };
-    let room = Room::plan(first, &room_name(rank))?;
-    steward.gather(&movers, &room).map(|()| Some(room))
+    let (movers, can_stay) =
+        (in_sessions.map(|(party, _)| *party).collect_vec(), groups.iter().all_equal());
+    let Some(first) = movers.first().filter(|_| lowered || !can_stay) else { return Ok(None) };
+    match Room::plan(first, &format!("{}-{}", rank.identity.uid, rank.identity.seat.world)) {
+        Ok(room) => steward.gather(&movers, &room).map(|()| Some(room)),
+        Err(_) if can_stay => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Does what can be done while a rank is still in `MPI_Init`: starting the guard and entering a
+/// cgroup take milliseconds.
+pub fn enrol(means: &Means, rank: &Rank) -> Result<()> {
+    let mut steward = Steward::open(&means.journal)?;
+    steward.enter(&rank.target)?;
+    steward.entry(rank.identity.pid).map(|(dossier, _)| dossier.lends.get_or_insert(true));
+    steward.commit(None)?;
+    leave_sessions(&mut steward, rank, &[&rank.target], means.desks.is_some() && !yields(rank))
+        .map(drop)
 }
 
 /// Enters a world's loans, and gives the lever to pull once they are committed. `has_ushers` says
@@ -108,18 +127,12 @@ pub fn hold(
 ) -> Result<(Vec<Holding>, Option<Lever>)> {
     const APART: &str = "its ranks cannot give way to one another";
     ranks.iter().try_for_each(|rank| steward.enter(&rank.target))?;
-    let yields = |rank: &Rank| {
-        let is_asked = Environment::of(&rank.target.process)
-            .get(YIELD)
-            .is_some_and(|it| ["1", "true"].contains(&it));
-        is_asked && yielding_gives_way() && scout::has_mapped(&rank.target.process, "libopen-pal")
-    };
     let yields = yields(&ranks[0]);
     ensure!(
         yields || has_ushers,
         "without the agent or root, only Open MPI on Linux 6.6 or later gives way"
     );
-    leave_sessions(steward, &ranks[0], &ranks.iter().map(|it| &*it.target).collect_vec())
+    leave_sessions(steward, &ranks[0], &ranks.iter().map(|it| &*it.target).collect_vec(), !yields)
         .context(APART)?;
     let groups = ranks.iter().map(|it| Groups::of(&it.target.process)).collect_vec();
     let merging = (!groups.iter().all_equal())
@@ -184,7 +197,7 @@ pub fn admit(
         );
     }
     let lenders = ranks.iter().map(|it| &*it.target).collect_vec();
-    let room = leave_sessions(steward, &ranks[0], &[&lenders[..], &[&root]].concat())?;
+    let room = leave_sessions(steward, &ranks[0], &[&lenders[..], &[&root]].concat(), true)?;
     let [theirs, its] = [lenders[0], &root].map(|it| Groups::of(&it.process));
     let lower = |own: &Groups, other, parties: &[&Target]| {
         own.apart_from(other).map(|it| Lever::lowering(it, parties)).transpose()
