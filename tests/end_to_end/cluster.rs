@@ -6,6 +6,7 @@ use crate::{
         BALLAST, GUEST_MARGIN, Scratch, assert_share_within, items, number, program, quoted, total,
     },
     kernels::in_guest,
+    lending::assert_lent,
 };
 use serde_json::Value;
 use std::{path::PathBuf, sync::LazyLock};
@@ -15,13 +16,23 @@ static PACKAGES: LazyLock<[PathBuf; 2]> =
     LazyLock::new(|| dist::build(&xtask::shell().unwrap(), &BALLAST).unwrap());
 
 /// Installs the .deb in a guest, and runs a script there.
-fn installed(kernel: Kernel, script: &str) -> Scratch {
+pub(crate) fn installed(kernel: Kernel, script: &str) -> Scratch {
     let (scripts, extras) =
         (quoted(&xtask::root().join("tests/guests")), quoted(&apt::unpacked("guest").unwrap()));
-    let [open_mpi, mpich] = Mpi::ALL.map(|mpi| program(mpi, "steps.c", ""));
-    let files = format!(
-        "cp {open_mpi} /usr/bin/steps.openmpi; cp {mpich} /usr/bin/steps.mpich; cp {scripts}/* ."
+    let programs = [("steps", ""), ("skew", "-fopenmp -DBY_THREAD_CLOCK")].into_iter().flat_map(
+        |(name, flags)| {
+            let built = |mpi| program(mpi, &format!("{name}.c"), flags);
+            [
+                (built(Mpi::OpenMpi), format!("{name}.openmpi")),
+                (built(Mpi::Mpich), format!("{name}.mpich")),
+            ]
+        },
     );
+    let others = ["crowd", "analysis", "idlers"]
+        .map(|name| (program(Mpi::OpenMpi, &format!("{name}.c"), "-pthread"), name.into()));
+    let copies =
+        programs.chain(others).map(|(built, name)| format!("cp {built} /usr/bin/{name}; "));
+    let files = copies.collect::<String>() + &format!("cp {scripts}/* .");
     in_guest(
         kernel,
         &format!(
@@ -74,6 +85,8 @@ fn serves_a_user_under_systemd(kernel: Kernel) {
         assert_eq!(rank["probes"].is_object(), probed);
     }
     assert!(scratch.read("metrics.txt").contains("user=\"ann\""));
+    assert_lent(&scratch.json("lent.json"));
+    assert!(scratch.read("fenced.txt").contains("/jobs.service/ballast-"));
 }
 
 #[test]
@@ -132,11 +145,12 @@ fn slurm_jobs_on_two_nodes_get_one_report_however_they_are_launched() {
             "{name}"
         );
     }
+    assert_lent(&scratch.json("job/lent.json"));
     assert!(scratch.read("job/around.err").contains("Of the 8 CPUs that were allocated"));
     assert!(
         scratch.read("jobs.txt").lines().any(|line| line.starts_with("1 ") && line.contains("ann"))
     );
-    assert!(scratch.read("job/ballast-1.txt").contains("12 ranks in 3 worlds on 2 nodes"));
+    assert!(scratch.read("job/ballast-1.txt").contains("16 ranks in 4 worlds on 2 nodes"));
     assert!(!scratch.succeed("ls job").contains("parts"));
     assert_eq!(scratch.read("nodes.txt"), "idle\n");
 }

@@ -52,6 +52,11 @@ pub(crate) fn steps(mpi: Mpi) -> String {
     format!("{} {} 80 10000", mpi.launcher(2), program(mpi, "steps.c", ""))
 }
 
+/// A script that may use the checks in `tests/guests/checks.sh`, and ends at its first failure.
+pub(crate) fn checked(script: &str) -> String {
+    format!("set -e; . {}\n{script}", quoted(&xtask::root().join("tests/guests/checks.sh")))
+}
+
 /// A directory that any user may write to.
 pub(crate) struct Scratch(tempfile::TempDir);
 
@@ -100,6 +105,15 @@ impl Scratch {
         let finished = self.run(script);
         assert_eq!(finished.status, 0, "{script}");
         finished.stdout
+    }
+
+    /// Runs a [`checked`] script where it sees no process but its own, until no guard is left.
+    pub(crate) fn check(&self, script: &str) -> Finished {
+        let ending = "end_started; becomes '' pgrep --runstates D,R,S,T ballast-guard";
+        fs::write(self.path().join("check.sh"), checked(&format!("{script}\n{ending}"))).unwrap();
+        let finished = self.run("unshare --pid --fork --kill-child --mount-proc bash check.sh");
+        assert_eq!(finished.status, 0);
+        finished
     }
 
     pub(crate) fn read(&self, name: &str) -> String {

@@ -15,5 +15,7 @@ mod harness;
 mod hazards;
 mod kernels;
 mod launches;
+mod lending;
+mod masks;
 mod monitoring;
 mod plans;

@@ -3,7 +3,7 @@
 # ann's jobs from a service of their own.
 if [ "${1-}" = --jobs ]; then
     systemctl is-enabled ballast && systemctl is-active ballast
-    echo 'probes = ["ann"]' >>/etc/ballast/agent.toml
+    printf 'probes = ["ann"]\nsteering = ["ann"]\n' >>/etc/ballast/agent.toml
     systemctl reload ballast
     ann() { setpriv --reuid ann --regid ann --init-groups env HOME=/home/ann "$@"; }
     ann ballast run -o sampled.json -- mpirun.openmpi -np 2 steps.openmpi 40 100000 >sampled.txt
@@ -11,6 +11,9 @@ if [ "${1-}" = --jobs ]; then
     # An MPI that only ann can read, in the home directories that the unit hides.
     install -D -o ann -m 400 /usr/lib/x86_64-linux-gnu/libmpi.so.40 -t /home/ann/lib
     ann LD_LIBRARY_PATH=/home/ann/lib ballast run -o private.json -- mpirun.openmpi -np 2 steps.openmpi 40 100000 >private.txt
+    ann ballast run --lend -o lent.json -- mpirun.openmpi -np 2 --mca mpi_yield_when_idle 0 skew.openmpi 2 2000000 90 1 fixed
+    # shellcheck disable=SC2016
+    ann sh -c 'ballast mask set $$ 3 --enforcer cpuset && cat /proc/$$/cgroup' >fenced.txt
     curl --silent --fail http://127.0.0.1:9756/metrics >metrics.txt
     [ "$(systemctl show --value --property NRestarts ballast)" = 0 ]
     touch finished
@@ -28,6 +31,7 @@ SuccessAction=exit-force
 FailureAction=exit-force
 [Service]
 Type=oneshot
+AllowedCPUs=0-7
 EnvironmentFile=/etc/jobs.env
 WorkingDirectory=/exchange
 ExecStart=bash -ex systemd.sh --jobs

@@ -38,7 +38,7 @@ pub fn basics(shell: &Shell) -> Result<()> {
 /// What the tests and the benchmarks need besides.
 pub fn test_tools(shell: &Shell) -> Result<()> {
     let packages = "mpich libmpich-dev gfortran python3-mpi4py python3-venv lammps hpcc libopenblas0-pthread \
-                    cppcheck shellcheck procps util-linux bsdutils curl tmux systemd iproute2 hwloc-nox";
+                    libomp5-14 cppcheck shellcheck procps util-linux bsdutils curl tmux systemd iproute2 hwloc-nox";
     let witnesses = [
         "mpicc.mpich",
         "mpicc.openmpi",

@@ -167,6 +167,33 @@ pub(super) fn futile(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
+/// How late a rank notices its message while a guest has its CPU.
+pub(super) fn polling(bench: &Bench) -> Result<()> {
+    for mpi in Mpi::ALL {
+        let script = format!(
+            "{LEND} {} {} recv 400 5",
+            mpi.launcher(2),
+            quote(&mpi.build("waits.c", "-pthread")?)
+        );
+        let outputs = (0..bench.options.repeats)
+            .map(|_| bench.script(&script))
+            .collect::<Result<Vec<_>>>()?;
+        for (name, what) in [("median", "median"), ("worst", "99th centile")] {
+            let times = outputs
+                .iter()
+                .map(|it| Ok(1e3 * field(it, "late ", name)?))
+                .collect::<Result<Vec<_>>>()?;
+            row(
+                &format!("{mpi:?}: message noticed, {what}"),
+                &spread(&times, "ms"),
+                "",
+                "at most 1 ms",
+            );
+        }
+    }
+    Ok(())
+}
+
 /// A job of pure MPI lends to a program that has no CPU of its own.
 pub(super) fn borrow(bench: &Bench) -> Result<()> {
     let analysis = quote(&Mpi::OpenMpi.build("analysis.c", "-pthread")?);

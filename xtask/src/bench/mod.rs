@@ -56,6 +56,7 @@ enum Group {
     Beyond,
     Gromacs,
     Futile,
+    Polling,
     Borrow,
     Guest,
 }
@@ -201,6 +202,7 @@ pub(crate) fn run(shell: &Shell, options: &Options) -> Result<()> {
             Group::Beyond => lending::skew(&bench, &lending::BEYOND),
             Group::Gromacs => lending::gromacs(&bench),
             Group::Futile => lending::futile(&bench),
+            Group::Polling => lending::polling(&bench),
             Group::Borrow => lending::borrow(&bench),
             Group::Guest => lending::guest(&bench),
         },
