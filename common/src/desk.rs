@@ -1,6 +1,7 @@
 //! What the kernel programs note of a CPU that is lent, for the thread that lets guests onto it.
 //!
-//! Both sides touch a desk only while they run on its CPU, so neither sees the other's half-done work.
+//! Both sides touch a desk only while they run on its CPU, so neither sees the other's half-done
+//! work. Only a waiter that has moved away is struck off from elsewhere.
 
 use crate::units::{KernelPid, Nanos, Pid};
 use bytemuck::{Pod, Zeroable};

@@ -149,6 +149,9 @@ fn visit(measured: &mut Measured, task: Task) -> Nanos {
     // SAFETY: the helper has no preconditions.
     let cpu = Cpu(unsafe { bpf_get_smp_processor_id() });
     let period = SAMPLING.get(cpu.0).map_or(Nanos::ZERO, |sampling| sampling.period);
+    if measured.thread.cpu != cpu {
+        lending::withdraw(measured.thread.cpu, measured.thread.tid);
+    }
     if measured.thread.visit(cpu) && period == Nanos::ZERO {
         tell(Kind::NEW_CPU, task, u64::from(cpu.0), FileKey::default());
     }

@@ -9,7 +9,7 @@ use aya_ebpf::{EbpfContext, helpers::generated::bpf_get_smp_processor_id};
 use ballast_common::{
     activity::Activity,
     desk::{Desk, moves_data},
-    units::{KernelPid, Nanos, Pid},
+    units::{Cpu, KernelPid, Nanos, Pid},
 };
 
 /// This CPU's desk, if it is lent.
@@ -40,6 +40,14 @@ pub fn sight(
     let waits = activity == Activity::UNKNOWN && desk.waiter == measured.thread.tid
         || activity.is_mpi() && !moves_data(task::user_word(ip).unwrap_or(0), task::system_call());
     desk.sight(measured.thread.tid, waits, next, now)
+}
+
+/// A thread that waited on `cpu` does so no longer: it has moved, or ended.
+#[inline(always)]
+pub fn withdraw(cpu: Cpu, tid: Pid) {
+    if let Some(desk) = maps::value(DESKS.get_ptr_mut(cpu.0)) {
+        desk.sight(tid, false, None, Nanos::ZERO);
+    }
 }
 
 /// Books time that the current thread has run, if that was on another process's CPU.

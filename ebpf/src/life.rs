@@ -63,6 +63,7 @@ fn exited(_: RawTracePointContext) -> i32 {
     if let Some(mut measured) = Measured::current() {
         measured.settle_running(now);
         measured.thread.ended = now;
+        crate::lending::withdraw(measured.thread.cpu, measured.thread.tid);
     }
     process.threads_ended = process.threads_ended.wrapping_add(1);
     if Task::current().is_last() {

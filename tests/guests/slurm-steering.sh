@@ -12,6 +12,7 @@ PartitionName=all Nodes=ALL Default=YES
 CONF
 echo ConstrainRAMSpace=yes >>/etc/slurm/cgroup.conf
 mkdir /sys/fs/cgroup/system.slice /var/spool/slurm/guest
+echo '+cpuset +cpu +memory' >/sys/fs/cgroup/system.slice/cgroup.subtree_control
 useradd bob
 printf '[allow]\nsteering = ["ann", "bob"]\nsharing = ["ann", "bob"]\n' >agent.toml
 ballast agent --config agent.toml &

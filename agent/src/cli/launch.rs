@@ -75,9 +75,7 @@ impl<'a> Launch<'a> {
         let in_batch = ["SLURM_JOB_ID", "PBS_NODEFILE", "LSB_JOBID"]
             .iter()
             .any(|it| (self.variable)(it).is_some());
-        !in_batch
-            && !self.words.iter().any(|it| it.ends_with("srun"))
-            && !self.options().any(names_hosts)
+        !in_batch && !self.has_srun() && !self.options().any(names_hosts)
     }
 
     /// How many ranks a node will get, if that is said anywhere.
@@ -96,15 +94,33 @@ impl<'a> Launch<'a> {
         let mapped = self.options().find_map(|word| {
             word.to_lowercase().split_once(":pe=")?.1.split(':').next()?.parse().ok()
         });
-        let by_srun = self
-            .words
-            .iter()
-            .any(|it| it.ends_with("srun"))
-            .then(|| self.option(&["-c", "--cpus-per-task"]));
+        let by_srun = self.has_srun().then(|| self.option(&["-c", "--cpus-per-task"]));
         mapped
             .or(by_srun.flatten())
             .or_else(|| self.number("SLURM_CPUS_PER_TASK"))
             .filter(|cpus| *cpus > 0)
+    }
+
+    /// Whether its ranks will share out the node's CPUs, and not get one core each.
+    pub(super) fn spreads_ranks(&self, open_mpi: bool) -> bool {
+        let after = |flag: &str| {
+            self.options().skip_while(|word| word.trim_start_matches('-') != flag).nth(1)
+        };
+        let binding =
+            after("bind-to").or(self.options().find_map(|word| word.strip_prefix("--bind-to=")));
+        // Open MPI binds one or two ranks to cores, and more to sockets.
+        let by_default =
+            !self.has_srun() && (!open_mpi || self.local_ranks().is_some_and(|ranks| ranks > 2));
+        binding.map_or(by_default, |it| !it.starts_with("core") && !it.starts_with("hwthread"))
+    }
+
+    fn has_srun(&self) -> bool {
+        self.words.iter().any(|it| it.ends_with("srun"))
+    }
+
+    /// Whether Open MPI may start ranks over ssh, which passes on only the variables that it is told to.
+    pub(super) fn may_use_ssh(&self) -> bool {
+        !self.is_local() && !self.has_srun() && (self.variable)("SLURM_JOB_ID").is_none()
     }
 
     /// Whether the command itself gives the ranks this variable.

@@ -66,7 +66,9 @@ pub(super) fn scouted(process: &Process) -> Option<Rank> {
     let pid = process.pid.cast_unsigned();
     let identity =
         scout::is_rank(process).then(|| Identity::read(process, KernelPid(pid)).ok())??;
-    Some(Rank { identity: identity.into(), target: Target::open(Pid(pid)).ok()?.into() })
+    let target = Target::open(Pid(pid)).ok()?;
+    target.origin();
+    Some(Rank { identity: identity.into(), target: target.into() })
 }
 
 /// Carries an order out with no agent.

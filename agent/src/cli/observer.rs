@@ -97,8 +97,13 @@ impl Choice {
             Self::Embedded => {}
         }
         let exact = wishes.exact;
-        let treatment =
-            Treatment { exact, refusal: None, budget: FULL_BUDGET, most_processes: usize::MAX };
+        let treatment = Treatment {
+            exact,
+            holds: wishes.place.is_some(),
+            refusal: None,
+            budget: FULL_BUDGET,
+            most_processes: usize::MAX,
+        };
         let engine = Engine::start(Options {
             tree_root: Some(Pid(std::process::id())),
             processes: PROCESSES,
@@ -170,8 +175,12 @@ impl Observer {
             Self::Agent => client::ask(&Request::Run(tag.id.clone())),
             Self::Unprivileged(pilot, _) => {
                 let pids = pilot.ranks().iter().map(|rank| rank.identity.pid).collect_vec();
-                let notes =
-                    pilot.land(&pids).into_iter().flatten().flat_map(|it| it.notes).unique();
+                let notes = pilot
+                    .land(&pids, |_| true)
+                    .into_iter()
+                    .flatten()
+                    .flat_map(|it| it.notes)
+                    .unique();
                 let none = pids.is_empty().then(|| "No rank was found to steer".into());
                 let problems = [Record::UNMEASURED.into()]
                     .into_iter()

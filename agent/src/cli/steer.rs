@@ -4,11 +4,12 @@ use super::launch::{Launch, Traits};
 use crate::{
     control::{
         self,
-        lending::terms::{YIELD, yielding_gives_way},
-        placement,
+        lending::terms::yielding_gives_way,
+        placement, seating,
+        target::{YIELD, asks_for_pins},
         topology::Topology,
     },
-    discover::identity::Wishes,
+    discover::identity::{RunTag, Wishes},
     kernel::sched::{self, SELF},
 };
 use anyhow::{Context, Result};
@@ -74,11 +75,33 @@ impl SteerArgs {
             let cpus = launch.number("SLURM_CPUS_ON_NODE").unwrap_or(cpus);
             preparation.lend(launch, traits(), cpus, self.spare_threads, is_helped);
         }
+        if preparation.wishes.steer() && launch.may_use_ssh() {
+            preparation.forward(launch);
+        }
         Ok(preparation)
     }
 }
 
 impl Preparation {
+    /// Has Open MPI pass the variables on to other nodes. It takes either a list or `-x`, not both.
+    fn forward(&mut self, launch: &Launch) {
+        const LIST: &str = "OMPI_MCA_mca_base_env_list";
+        let names =
+            self.variables.iter().map(|(name, _)| *name).filter(|name| !name.starts_with("OMPI_"));
+        let names = names.chain([RunTag::VARIABLE]).collect_vec();
+        if launch.words.contains(&"-x") {
+            self.remarks.push(format!(
+                "for ranks on other nodes, add to the command: -x {}",
+                names.join(" -x ")
+            ));
+        } else {
+            self.variables.push((
+                LIST,
+                (launch.variable)(LIST).iter().map(String::as_str).chain(names).join(";"),
+            ));
+        }
+    }
+
     fn place(&mut self, given: &str, launch: &Launch) -> Result<()> {
         let Some(choice) = placement::resolve(given, launch.variable)? else {
             self.wishes.place = None;
@@ -89,7 +112,7 @@ impl Preparation {
             let topology = Topology::of_this_node()?;
             choice.policy.check(&topology)?;
             if let Some(ranks) = launch.local_ranks() {
-                control::order::check_room(
+                seating::check_room(
                     &choice.policy,
                     ranks,
                     &super::mask::give(&control::order::Order::List)?,
@@ -130,10 +153,13 @@ impl Preparation {
             self.wishes.lend = is_helped;
             return self.remarks.push(format!("--lend sets nothing, since {obstacle}{others}"));
         }
+        let places = (launch.variable)("OMP_PLACES")
+            .and_then(|it| it.split(['(', ')']).nth(1)?.trim().parse().ok());
         let own = launch
             .number(THREADS)
             .or(launch.cpus_each())
-            .or(ranks.map(|ranks| cpus / ranks))
+            .or(places)
+            .or(ranks.filter(|_| launch.spreads_ranks(open_mpi)).map(|ranks| cpus / ranks))
             .unwrap_or(1)
             .max(1);
         let others =
@@ -165,6 +191,10 @@ impl Preparation {
                     .filter(|(name, _)| (launch.variable)(name).is_some())
                     .map(|(name, value)| (name, value.into())),
             );
+        }
+        // Ballast pins the team. The runtime would pile the spares onto the rank's own places.
+        if grows && asks_for_pins(launch.variable) {
+            set.push(("OMP_PROC_BIND", "false".into()));
         }
         if open_mpi && yielding_gives_way() {
             set.push((YIELD, "1".into()));
@@ -207,6 +237,20 @@ mod tests {
     }
 
     #[test]
+    fn ranks_that_ssh_starts_get_the_variables_too() {
+        let forwarded = |line: &'static str| {
+            let launch = Launch { words: line.split(' ').collect(), variable: &|_| None };
+            let mut preparation =
+                Preparation { variables: vec![("A", "1".into())], ..Preparation::default() };
+            assert!(launch.may_use_ssh());
+            preparation.forward(&launch);
+            preparation.remarks.pop().or(preparation.variables.pop().map(|it| it.1)).unwrap()
+        };
+        assert_eq!(forwarded("mpirun -H a,b true"), "A;BALLAST_RUN");
+        assert!(forwarded("mpirun -H a,b -x B true").ends_with("-x A -x BALLAST_RUN"));
+    }
+
+    #[test]
     fn spares_are_bounded_by_the_other_ranks_cpus_and_by_the_ranks_own() {
         let four = [("OMP_NUM_THREADS", "4")];
         assert_eq!(team("mpirun -np 2 true", &four, true, None).unwrap(), "8");
@@ -218,6 +262,11 @@ mod tests {
             "6,2"
         );
         assert_eq!(team("mpirun -np 2 -x OMP_NUM_THREADS=2 true", &[], true, None), None);
+        assert_eq!(team("mpirun -np 2 --bind-to core true", &[], true, None).unwrap(), "2");
+        assert_eq!(
+            team("srun -n 2 true", &[("OMP_PLACES", "cores(3)")], true, None).unwrap(),
+            "12"
+        );
         assert_eq!(team("mpirun -np 1 true", &four, true, None), None);
         assert_eq!(team("mpirun -np 2 true", &four, false, None), None);
     }

@@ -7,11 +7,10 @@ use super::{
     loan::Loan,
     pins::{self, Masks},
     table::Tenant,
-    target::{ProcessId, Target},
+    target::{Origin, ProcessId, Target},
 };
-use crate::{cpus::CpuSet, discover::launcher::launcher_of, kernel::sched};
+use crate::cpus::CpuSet;
 use anyhow::{Result, ensure};
-use ballast_common::units::Pid;
 use serde::{Deserialize, Serialize};
 
 /// How a mask is enforced.
@@ -45,8 +44,8 @@ pub struct Dossier {
     pub id: ProcessId,
     /// Its user.
     pub uid: u32,
-    /// Its launcher's CPUs and its own, where those are fewer than its cpuset's.
-    given: Option<CpuSet>,
+    /// What its launcher and its environment said.
+    pub origin: Origin,
     /// The threads that started with less than the whole mask.
     pins: Masks,
     /// The mask that was last enforced.
@@ -78,24 +77,24 @@ impl Dossier {
         let start: CpuSet = pins.values().collect();
         ensure!(!start.is_empty(), "process {} has ended", target.id.pid);
         pins.retain(|_, pin| *pin != start);
-        let launcher = (start != cpuset).then(|| launcher_of(&target.process)).flatten();
-        let given = launcher.and_then(|it| sched::affinity(Pid(it.pid.cast_unsigned())).ok());
-        let given = given.map(|it| &it | &start).filter(|it| !cpuset.is_subset(it));
         let (applied, fence, room, reservation, loan, lends, borrows) = Default::default();
-        let (id, uid) = (target.id, target.user()?);
+        let (id, uid, mut origin) = (target.id, target.user()?, target.origin().clone());
+        // A launcher that has the whole cpuset follows it, if it grows.
+        origin.launcher.take_if(|it| cpuset.is_subset(&(&*it | &start)));
         let dossier =
-            Self { id, uid, given, pins, applied, fence, room, reservation, loan, lends, borrows };
-        let bound = dossier.within(cpuset);
+            Self { id, uid, origin, pins, applied, fence, room, reservation, loan, lends, borrows };
+        let bound = dossier.within(cpuset, &start);
         Ok((dossier, Tenant::new(start, bound)))
     }
 
-    fn within(&self, cpuset: CpuSet) -> CpuSet {
-        self.given.as_ref().map(|it| it & &cpuset).filter(|it| !it.is_empty()).unwrap_or(cpuset)
+    fn within(&self, cpuset: CpuSet, start: &CpuSet) -> CpuSet {
+        let given = self.origin.launcher.as_ref();
+        given.map(|it| &(it | start) & &cpuset).filter(|it| !it.is_empty()).unwrap_or(cpuset)
     }
 
-    /// The CPUs that its job has now: its cpuset, within its launcher's affinity.
-    pub fn bound(&self, target: &Target) -> Result<CpuSet> {
-        cpuset_of(target).map(|cpuset| self.within(cpuset))
+    /// The CPUs that its job has now: its cpuset, within its launcher's affinity and its own at the `start`.
+    pub fn bound(&self, target: &Target, start: &CpuSet) -> Result<CpuSet> {
+        cpuset_of(target).map(|cpuset| self.within(cpuset, start))
     }
 
     /// Whether its threads are, or may be, somewhere that Ballast put them.
@@ -111,7 +110,13 @@ impl Dossier {
     /// With what the owner has asked for in an `earlier` entry.
     #[must_use]
     pub fn with_wishes_of(self, earlier: &Self) -> Self {
-        Self { lends: earlier.lends, borrows: earlier.borrows, room: earlier.room.clone(), ..self }
+        Self {
+            lends: earlier.lends,
+            origin: earlier.origin.clone(),
+            borrows: earlier.borrows,
+            room: earlier.room.clone(),
+            ..self
+        }
     }
 
     /// Whether its threads have yet to follow the table.
@@ -125,7 +130,8 @@ impl Dossier {
         let plan = || {
             ensure!(!is_lending, "it lends or borrows");
             ensure!(
-                enforcer == Enforcer::Cpuset || !fence::would_end(&target.process),
+                enforcer == Enforcer::Cpuset
+                    || !(target.origin().binds && target.has_gnu_open_mp()),
                 "GCC's OpenMP exits when it cannot pin a new thread"
             );
             Fence::plan(target)
@@ -156,6 +162,9 @@ impl Dossier {
     /// Moves every thread to the tenant's mask, and reads that back. Gives a note if the cpuset
     /// that was chosen could not be had.
     pub fn enforce(&mut self, target: &Target, tenant: &Tenant) -> Result<Option<String>> {
+        if self.fence.is_none() && self.applied.is_none() {
+            fence::leave_inherited(target)?;
+        }
         let (mask, mut now) = (tenant.mask(), target.masks());
         let before = self.loan.as_ref().map_or_else(|| now.clone(), |loan| loan.at_home(&now));
         let mut plan = pins::carry_over(&before, &self.pins, &tenant.start, &mask);

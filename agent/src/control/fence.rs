@@ -5,10 +5,7 @@
 //! Documentation/admin-guide/cgroup-v2.rst, "Threads".
 
 use super::{cgroup::Cgroup, target::Target};
-use crate::{
-    cpus::CpuSet,
-    discover::{launcher::Environment, scout},
-};
+use crate::cpus::CpuSet;
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{AccessFlags, eaccess};
 use procfs::process::Process;
@@ -34,14 +31,10 @@ pub fn home_of(process: &Process) -> Option<Cgroup> {
     Cgroup::of(process, "cpuset")?.lineage().find(|it| !is_fence(it))
 }
 
-/// GCC's OpenMP gives each new thread a CPU of the mask that it saw at its start, and exits if the
-/// kernel refuses that.
-pub fn would_end(process: &Process) -> bool {
-    let environment = Environment::of(process);
-    let binding = environment.get("OMP_PROC_BIND").map(|it| !it.eq_ignore_ascii_case("false"));
-    let has_places =
-        ["OMP_PLACES", "GOMP_CPU_AFFINITY"].iter().any(|it| environment.get(it).is_some());
-    binding.unwrap_or(has_places) && scout::has_mapped(process, "libgomp")
+/// Moves a process out of a fence that it was born in.
+pub fn leave_inherited(target: &Target) -> Result<()> {
+    let is_inside = Cgroup::of(&target.process, "cpuset").is_some_and(|it| is_fence(&it));
+    home_of(&target.process).filter(|_| is_inside).map_or(Ok(()), |home| home.take(target))
 }
 
 impl Fence {

@@ -5,7 +5,7 @@
 //! ends, and keeps masks true. It reads the journal without the lock, which a frozen engine may hold.
 
 use super::{
-    journal::{Journal, State},
+    journal::{Journal, View},
     steward::Steward,
     target::{ProcessId, Target},
 };
@@ -26,9 +26,10 @@ use nix::{
     unistd,
 };
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs,
     os::fd::AsFd,
+    os::unix::process::CommandExt,
     path::Path,
     process::{Command, Stdio},
 };
@@ -43,7 +44,7 @@ const REST: f64 = 300.0;
 pub fn summon(journal: &Journal) -> Result<()> {
     let Some(post) = journal.take_post()? else { return Ok(()) };
     let mut command = Command::new("/proc/self/exe");
-    std::os::unix::process::CommandExt::arg0(&mut command, "ballast");
+    command.arg0("ballast");
     // The lock goes with the descriptor, so the post is never vacant in between.
     command.arg("guard").arg(&journal.root).stdin(post).stdout(Stdio::null()).stderr(Stdio::null());
     let mut child = command.env_clear().spawn().context("cannot start Ballast's guard")?;
@@ -60,7 +61,7 @@ fn tidy(journal: &Journal, steward: &mut Steward) -> Result<bool> {
     for pid in steward.pids() {
         let loan = steward.state.dossiers.get(&pid).and_then(|it| it.loan.as_ref());
         // A frozen engine's loans stay on file, since it may wake in the midst of a change.
-        if let Some(engine) = loan.map(|it| it.engine).filter(|it| Target::find(*it).is_none()) {
+        if let Some(engine) = loan.map(|it| it.engine).filter(|it| Target::is_gone(*it)) {
             steward.end_loan(pid, engine);
             drop(fs::remove_file(journal.pulse(engine)));
         }
@@ -76,8 +77,9 @@ pub fn sweep(root: &Path) -> Result<()> {
 
 struct Guard {
     journal: Journal,
-    state: State,
-    edition: Option<(u64, i64, i64)>,
+    view: View,
+    /// The frozen engines whose loans are undone.
+    undone: HashSet<ProcessId>,
     /// The journal's processes and their engines, those that still run.
     watched: HashMap<Pid, Target>,
     /// Each engine's last pulse, and when that was first seen.
@@ -93,12 +95,11 @@ pub fn run(root: &Path) -> Result<()> {
     let signals = SignalFd::new(&signals)?;
     unistd::daemon(false, true)?;
     prctl::set_name(c"ballast-guard")?;
-    // It must be able to run beside a thread that was left in the midst of its turn.
     drop(sched::set_affinity(SELF, &crate::cpus::CpuSet::ALL));
     kernel::hurry();
     kernel::programs::raise_limits();
-    let (state, edition, watched, pulses, next_tending) = Default::default();
-    let mut guard = Guard { journal, state, edition, watched, pulses, next_tending };
+    let (view, undone, watched, pulses, next_tending) = Default::default();
+    let mut guard = Guard { journal, view, undone, watched, pulses, next_tending };
     let mut stopping = false;
     while guard.journal.exists() {
         match guard.turn(stopping) {
@@ -106,6 +107,8 @@ pub fn run(root: &Path) -> Result<()> {
             Err(_) if !stopping => guard.next_tending = kernel::now() + Nanos::millis(1000),
             _ => return Ok(()),
         }
+        // Only its waking needs to be urgent, and only beside a thread that was left in its turn.
+        drop(if guard.pulses.is_empty() { Class::NORMAL } else { Class::URGENT }.give(SELF, 2));
         let fds =
             [signals.as_fd()].into_iter().chain(guard.watched.values().map(|it| it.pidfd.as_fd()));
         let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect_vec();
@@ -126,19 +129,20 @@ pub fn run(root: &Path) -> Result<()> {
 impl Guard {
     /// Says whether there is anything left to guard.
     fn turn(&mut self, stopping: bool) -> Result<bool> {
-        self.follow_journal()?;
+        self.follow_journal();
         let engines = self.engines();
         self.pulses.retain(|pid, _| engines.iter().any(|engine| engine.pid == *pid));
-        let silent = engines.into_iter().filter(|it| stopping || self.is_silent(*it)).collect_vec();
+        let silent = engines.into_iter().filter(|it| stopping || self.is_lost(*it)).collect_vec();
         self.undo_loans(|engine| silent.contains(&engine));
 
         let start = kernel::now();
         let is_due =
-            start >= self.next_tending || !silent.is_empty() || self.state.dossiers.is_empty();
+            start >= self.next_tending || !silent.is_empty() || self.view.state.dossiers.is_empty();
         let Some(lock) = is_due.then(|| self.journal.try_lock()).transpose()?.flatten() else {
             return Ok(true);
         };
-        let mut steward = Steward::with_lock(&self.journal, lock)?;
+        let mut steward = Steward::with_lock(&self.journal, Some(lock))?;
+        drop(Class::NORMAL.give(SELF, 0));
         let (any_left, cost) = kernel::cost_of(|| tidy(&self.journal, &mut steward));
         self.next_tending = start + cost.scaled(REST);
         let any_left = any_left?;
@@ -150,43 +154,43 @@ impl Guard {
     }
 
     fn engines(&self) -> Vec<ProcessId> {
-        let loans = self.state.dossiers.values().filter_map(|it| it.loan.as_ref());
+        let loans = self.view.state.dossiers.values().filter_map(|it| it.loan.as_ref());
         loans.map(|loan| loan.engine).unique_by(|it| it.pid).collect()
     }
 
-    fn follow_journal(&mut self) -> Result<()> {
-        let edition = self.journal.edition();
-        if edition == self.edition {
-            return Ok(());
+    fn follow_journal(&mut self) {
+        if !self.view.follow(&self.journal) {
+            return;
         }
-        (self.state, self.edition) = (self.journal.read()?, edition);
         let engines = self.engines();
-        let class = if engines.is_empty() { Class::NORMAL } else { Class::URGENT };
-        drop(class.give(SELF, 2));
-        let ids = self.state.dossiers.values().map(|it| it.id).chain(engines).collect_vec();
+        self.undone.clear();
+        let ids: HashSet<_> =
+            self.view.state.dossiers.values().map(|it| it.id).chain(engines).collect();
         self.watched.retain(|_, target| ids.contains(&target.id));
         for id in ids.into_iter().filter(|id| !self.watched.contains_key(&id.pid)).collect_vec() {
             self.watched.extend(Target::find(id).map(|target| (id.pid, target)));
             // A process that has just started is the likeliest to pin itself.
             self.next_tending = self.next_tending.min(kernel::now() + Nanos::millis(50));
         }
-        Ok(())
     }
 
-    fn is_silent(&mut self, engine: ProcessId) -> bool {
+    /// Whether an engine has died or fallen silent, and its loans have yet to be undone.
+    fn is_lost(&mut self, engine: ProcessId) -> bool {
         let (pulse, now) =
             (fs::read(self.journal.pulse(engine)).unwrap_or_default(), kernel::now());
         let last = self.pulses.entry(engine.pid).or_insert((Vec::new(), now));
         if last.0 != pulse {
             *last = (pulse, now);
+            self.undone.remove(&engine);
         }
-        now - last.1 >= SILENCE || !self.watched.contains_key(&engine.pid)
+        !self.watched.contains_key(&engine.pid) && Target::is_gone(engine)
+            || now - last.1 >= SILENCE && self.undone.insert(engine)
     }
 
     fn undo_loans(&self, is_lost: impl Fn(ProcessId) -> bool) {
-        for (pid, dossier) in &self.state.dossiers {
+        for (pid, dossier) in &self.view.state.dossiers {
             match (dossier.loan.as_ref().filter(|it| is_lost(it.engine)), self.watched.get(pid)) {
-                (Some(_), Some(target)) => self.state.undo_loan(target),
+                (Some(_), Some(target)) => self.view.state.undo_loan(target),
                 (Some(loan), None) => loan.restore_groups(),
                 (None, _) => {}
             }

@@ -64,6 +64,23 @@ pub struct Journal {
     directory: PathBuf,
 }
 
+/// The journal as it was last read, without the lock.
+#[derive(Default)]
+pub struct View {
+    /// What it held.
+    pub state: State,
+    edition: Option<(u64, i64, i64)>,
+}
+
+impl View {
+    /// Reads it again if it has changed, and says whether it has.
+    pub fn follow(&mut self, journal: &Journal) -> bool {
+        let edition = journal.edition();
+        let state = (edition != self.edition).then(|| journal.read().ok()).flatten();
+        state.map(|state| *self = Self { state, edition }).is_some()
+    }
+}
+
 impl Journal {
     /// This user's journal, on a node whose agent listens at `socket` or would.
     pub fn beside(socket: &Path) -> Result<Self> {
@@ -119,6 +136,13 @@ impl Journal {
         self.file("guard").map(|file| file.try_lock().is_ok().then_some(file))
     }
 
+    /// What it holds, if no guard looks after it.
+    pub fn read_if_unguarded(&self) -> Option<State> {
+        // Whoever changes it starts a guard before letting go of the lock.
+        let _lock = self.take_post().ok()?.map(drop).and_then(|()| self.try_lock().ok()?)?;
+        self.take_post().ok()?.and_then(|_| self.read().ok())
+    }
+
     /// What it holds.
     pub fn read(&self) -> Result<State> {
         let path = self.directory.join(TABLE);
@@ -137,7 +161,7 @@ impl Journal {
     }
 
     /// Changes whenever the journal does.
-    pub fn edition(&self) -> Option<(u64, i64, i64)> {
+    fn edition(&self) -> Option<(u64, i64, i64)> {
         let file = fs::metadata(self.directory.join(TABLE)).ok()?;
         Some((file.ino(), file.mtime(), file.mtime_nsec()))
     }

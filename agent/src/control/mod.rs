@@ -7,6 +7,7 @@
 pub mod cgroup;
 pub mod dossier;
 pub mod fence;
+pub mod flight;
 pub mod groups;
 pub mod guard;
 mod hwloc;
@@ -18,8 +19,10 @@ pub mod order;
 pub mod pilot;
 pub mod pins;
 pub mod placement;
+pub mod pulse;
 pub mod reading;
 pub mod rebalance;
+pub mod seating;
 pub mod steward;
 pub mod table;
 pub mod target;

@@ -3,20 +3,20 @@
 
 use super::{
     cgroup,
-    dossier::{Enforcer, Reservation},
+    dossier::Enforcer,
     journal::Journal,
-    placement::{self, Policy},
+    placement::Policy,
+    seating::{free, plan},
     steward::Steward,
     table::Conflict,
     target::Target,
-    topology::Topology,
 };
-use crate::{cpus::CpuSet, discover::identity::Identity, kernel::sched, record::user_and_job};
+use crate::{cpus::CpuSet, discover::identity::Identity, record::user_and_job};
 use anyhow::{Context, Result, bail, ensure};
 use ballast_common::units::{Pid, RankId};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 /// One order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -143,7 +143,8 @@ impl Setting<'_> {
     /// Carries `order` out. After an error, nothing has changed.
     pub fn carry_out(&self, order: &Order) -> Result<Outcome> {
         let target = order.clone().pid().map(|pid| self.open(*pid)).transpose()?;
-        let mut steward = Steward::open(self.journal)?;
+        let lock = order.steers().then(|| self.journal.lock()).transpose()?;
+        let mut steward = Steward::with_lock(self.journal, lock)?;
         target.iter().try_for_each(|target| steward.enter(target))?;
         let mut pids = target.iter().map(|target| target.id.pid).collect_vec();
         match order {
@@ -192,6 +193,7 @@ impl Setting<'_> {
         let target = Target::open(pid)?;
         let owner = target.user()?;
         ensure!(self.may_steer(owner), "process {pid} is not yours: it belongs to user {owner}");
+        target.origin();
         Ok(Arc::new(target))
     }
 
@@ -275,41 +277,15 @@ impl Setting<'_> {
         steward.commit(None)
     }
 
-    /// Binds a rank that is starting to its part of its launch's plan, and gives that part.
-    pub fn place_rank(&self, Rank { identity, target }: &Rank, policy: &Policy) -> Result<CpuSet> {
-        let local =
-            identity.seat.local.context("its launcher does not number the ranks of a node")?;
-        let (mut steward, pid, world) =
-            (Steward::open(self.journal)?, identity.pid, &identity.seat.world);
-        steward.enter(target)?;
-        let bound = steward.state.table.tenants[&pid].bound.clone();
-        let peers = steward.state.dossiers.values().filter(|it| it.uid == identity.uid);
-        let earlier = peers.filter_map(|it| it.reservation.as_ref()).find(|it| it.world == *world);
-        let earlier = earlier.map(|it| it.pool.clone());
-        let pool = earlier.unwrap_or_else(|| {
-            let others = self.ranks.iter().filter(|it| it.identity.seat.world != *world);
-            steward.survey(&bound, others.map(|it| &it.target));
-            free(&steward, &bound, |other| other == pid)
-        });
-        let masks = plan(policy, &bound, &pool, local.ranks)?;
-        let mask = masks.get(local.index as usize).context("the plan has no mask for it")?;
-        steward.state.table.wish(pid, mask, Conflict::Share)?;
-        let reservation = Reservation { world: world.clone(), pool, cpus: masks.iter().collect() };
-        if let Some((dossier, _)) = steward.entry(pid) {
-            dossier.reservation = Some(reservation);
-        }
-        steward.commit(Some(pid))?;
-        Ok(mask.clone())
-    }
-
     fn lines(&self, steward: &mut Steward, pids: &[Pid]) -> Vec<Line> {
         let grants = steward.state.table.grants();
         let owned =
             grants.iter().filter_map(|(cpu, word)| Some((word.owner()?, *cpu))).into_group_map();
+        let identities: HashMap<_, _> =
+            self.ranks.iter().map(|it| (it.target.id, &it.identity)).collect();
         let line = |&pid: &Pid| {
             let (target, (dossier, tenant)) = steward.target(pid).zip(steward.entry(pid))?;
-            let identity =
-                self.ranks.iter().find(|it| it.target.id == target.id).map(|it| &it.identity);
+            let identity = identities.get(&target.id);
             let enforcer =
                 if dossier.fence.is_some() { Enforcer::Cpuset } else { Enforcer::Affinity };
             Some(Line {
@@ -318,9 +294,11 @@ impl Setting<'_> {
                 program: target.name.clone(),
                 job: identity.map(|it| it.job()),
                 rank: identity.map(|it| it.seat.rank),
-                mask: match dossier.loan {
-                    Some(_) => tenant.lent.clone().unwrap_or(tenant.mask()),
-                    None => target.masks().values().collect(),
+                mask: match target.masks().values().collect::<CpuSet>() {
+                    _ if dossier.loan.is_some() => tenant.lent.clone().unwrap_or(tenant.mask()),
+                    // Pinned threads may be too few for all of it.
+                    now if tenant.is_steered() && now.is_subset(&tenant.mask()) => tenant.mask(),
+                    now => now,
                 },
                 owns: owned.get(&pid).into_iter().flatten().copied().collect(),
                 start: tenant.start.clone(),
@@ -331,27 +309,5 @@ impl Setting<'_> {
             })
         };
         pids.iter().filter_map(line).collect()
-    }
-}
-
-/// Fails if a launch from this process could not be placed beside the processes in `lines`.
-pub fn check_room(policy: &Policy, ranks: u32, lines: &[Line]) -> Result<()> {
-    let bound = sched::affinity(sched::SELF)?;
-    let pool = lines.iter().fold(bound.clone(), |pool, line| &pool - &line.owns);
-    plan(policy, &bound, &pool, ranks).map(drop)
-}
-
-/// The part of `bound` that other jobs neither hold nor were placed on.
-fn free(steward: &Steward, bound: &CpuSet, ours: impl Fn(Pid) -> bool) -> CpuSet {
-    let others = steward.state.dossiers.values().filter(|it| !ours(it.id.pid));
-    let reserved: CpuSet = others.filter_map(|it| Some(&it.reservation.as_ref()?.cpus)).collect();
-    &steward.state.table.free(bound, &ours) - &reserved
-}
-
-fn plan(policy: &Policy, bound: &CpuSet, pool: &CpuSet, ranks: u32) -> Result<Vec<CpuSet>> {
-    let masks = placement::place(&*Topology::of_this_node()?, pool, policy, ranks, 1);
-    match bound - pool {
-        taken if taken.is_empty() => masks,
-        taken => masks.with_context(|| format!("other jobs hold {}", taken.named())),
     }
 }

@@ -47,10 +47,17 @@ impl Reading {
                 (role, Nanos(task.schedstat().ok()?.sum_exec_runtime)),
             ))
         });
-        let threads: BTreeMap<_, _> = times.collect();
-        let is_ready =
-            threads.values().any(|(role, ran)| *role != Role::Caller && *ran > Nanos::millis(3));
-        Self { elapsed: now, is_ready, threads, ..Self::default() }
+        let reading = Self { elapsed: now, threads: times.collect(), ..Self::default() };
+        Self { is_ready: reading.has_team(), ..reading }
+    }
+
+    /// Whether a second thread has done some work.
+    pub fn has_team(&self) -> bool {
+        self.threads
+            .values()
+            .filter(|(role, ran)| *role != Role::Progress && *ran > Nanos::millis(3))
+            .count()
+            > 1
     }
 
     /// What has been added since `earlier`.

@@ -10,15 +10,19 @@ use super::{
     target::{ProcessId, Target},
 };
 use crate::{cpus::CpuSet, kernel::sched};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ballast_common::units::Pid;
 use itertools::Itertools;
 use std::{collections::HashMap, fs::File, sync::Arc};
 
+/// Each takes the guard two descriptors.
+const MAX_EACH: usize = 4096;
+
 /// The journal, locked. What is not committed is forgotten.
 pub struct Steward<'a> {
     journal: &'a Journal,
-    _lock: File,
+    /// Without it, the table can be looked at and not changed.
+    lock: Option<File>,
     /// The journal's processes, and others that have been entered for their CPUs' sake.
     pub state: State,
     written: State,
@@ -30,13 +34,13 @@ pub struct Steward<'a> {
 impl<'a> Steward<'a> {
     /// Waits for the lock, and reads the journal.
     pub fn open(journal: &'a Journal) -> Result<Self> {
-        Self::with_lock(journal, journal.lock()?)
+        Self::with_lock(journal, Some(journal.lock()?))
     }
 
-    /// The same, for a caller that has the lock.
-    pub fn with_lock(journal: &'a Journal, lock: File) -> Result<Self> {
+    /// The same, for a caller that has the lock, or only wants to look.
+    pub fn with_lock(journal: &'a Journal, lock: Option<File>) -> Result<Self> {
         let (state, (open, notes)) = (journal.read()?, Default::default());
-        let mut steward = Self { journal, _lock: lock, written: state.clone(), state, open, notes };
+        let mut steward = Self { journal, lock, written: state.clone(), state, open, notes };
         for pid in steward.pids().into_iter().filter(|pid| !sched::has_thread(*pid, *pid)) {
             steward.forget(pid);
         }
@@ -56,9 +60,13 @@ impl<'a> Steward<'a> {
     /// A process of the table. One that has ended is forgotten, and its CPUs are given back.
     pub fn target(&mut self, pid: Pid) -> Option<Arc<Target>> {
         if !self.open.contains_key(&pid) {
-            match Target::find(self.state.dossiers.get(&pid)?.id) {
-                Some(target) => drop(self.open.insert(pid, Arc::new(target))),
-                None => self.forget(pid),
+            let dossier = self.state.dossiers.get(&pid)?;
+            match Target::find(dossier.id) {
+                Some(target) => {
+                    self.open.insert(pid, target.coming_from(&dossier.origin).into());
+                }
+                None if Target::is_gone(dossier.id) => self.forget(pid),
+                None => {}
             }
         }
         self.open.get(&pid).cloned()
@@ -66,13 +74,16 @@ impl<'a> Steward<'a> {
 
     fn forget(&mut self, pid: Pid) {
         let Some(mut dossier) = self.state.dossiers.remove(&pid) else { return };
+        self.state.table.remove(pid);
+        if self.lock.is_none() {
+            return;
+        }
         if let Some(loan) = &dossier.loan {
             loan.restore_groups();
         }
         if let Err(error) = dossier.remove_fence() {
             tracing::warn!("{error:#}");
         }
-        self.state.table.remove(pid);
         self.vacate(dossier.room);
     }
 
@@ -99,7 +110,7 @@ impl<'a> Steward<'a> {
         let pid = target.id.pid;
         match self.entry(pid) {
             Some((dossier, tenant)) if dossier.id == target.id && dossier.is_held(tenant) => {
-                tenant.bound = dossier.bound(target)?;
+                tenant.bound = dossier.bound(target, &tenant.start)?;
             }
             // Until something is done to it, its mask is its own to change.
             Some((dossier, tenant)) if dossier.id == target.id => {
@@ -140,6 +151,15 @@ impl<'a> Steward<'a> {
         kept.dossiers.retain(|pid, dossier| dossier.matters(&kept.table.tenants[pid]));
         kept.table.tenants.retain(|pid, _| kept.dossiers.contains_key(pid));
         if kept != self.written {
+            let counts = |state: &State| state.dossiers.values().counts_by(|it| it.uid);
+            let (before, after) = (counts(&self.written), counts(&kept));
+            let is_greedy = |(uid, count): (&u32, &usize)| {
+                *count > MAX_EACH.max(before.get(uid).copied().unwrap_or(0))
+            };
+            ensure!(
+                !after.iter().any(is_greedy),
+                "a user may have at most {MAX_EACH} processes steered"
+            );
             self.journal.write(&kept)?;
             self.written = kept;
         }
@@ -165,19 +185,25 @@ impl<'a> Steward<'a> {
         Ok(())
     }
 
-    /// Writes the journal and makes it true. If a process cannot be moved, all go back.
-    /// `again` is enforced even if the table has not changed.
-    pub fn commit(&mut self, again: Option<Pid>) -> Result<()> {
+    /// Writes the journal and makes it true. If a process that was to move cannot, all go back.
+    /// Those in `again` are moved even if the table has not changed.
+    pub fn commit(&mut self, again: impl IntoIterator<Item = Pid>) -> Result<()> {
         let before = self.written.table.clone();
         self.write()?;
-        let pids = self.behind().into_iter().chain(again).unique().collect_vec();
-        let result = pids.into_iter().try_for_each(|pid| self.enforce(pid));
+        if self.written.dossiers.values().any(|it| it.loan.is_some()) {
+            guard::summon(self.journal)?;
+        }
+        // One that has been behind for longer is the guard's to try again.
+        let is_changed = |pid: &Pid| before.tenants.get(pid) != self.state.table.tenants.get(pid);
+        let pids = self.behind().into_iter().filter(is_changed).chain(again).unique().collect_vec();
+        let result = pids.iter().try_for_each(|pid| self.enforce(*pid));
         if result.is_err() {
-            for (pid, tenant) in &mut self.state.table.tenants {
+            for pid in pids {
+                let Some((_, tenant)) = self.entry(pid) else { continue };
                 let untouched = Tenant::new(tenant.start.clone(), tenant.bound.clone());
-                *tenant = before.tenants.get(pid).cloned().unwrap_or(untouched);
-            }
-            for pid in self.behind() {
+                let lent = tenant.lent.take();
+                *tenant = before.tenants.get(&pid).cloned().unwrap_or(untouched);
+                tenant.lent = lent;
                 if self.enforce(pid).is_err() {
                     self.entry(pid).into_iter().for_each(|(dossier, _)| dossier.applied = None);
                 }
@@ -188,6 +214,18 @@ impl<'a> Steward<'a> {
             guard::summon(self.journal)?;
         }
         result
+    }
+
+    /// Undoes and commits the loans that `pids` have from `engine`.
+    pub fn end_loans(
+        &mut self,
+        pids: impl IntoIterator<Item = Pid>,
+        engine: ProcessId,
+    ) -> Result<()> {
+        for pid in pids {
+            self.end_loan(pid, engine);
+        }
+        self.commit(None)
     }
 
     /// Follows what has happened to every process: its end, a change of its cpuset, a CPU that

@@ -26,7 +26,7 @@ pub struct Tenant {
     turn: u64,
     /// What later wishes have stolen from it.
     pub lost: CpuSet,
-    /// While it lends, the part of its mask that it holds for that.
+    /// While it lends, the CPUs that it holds for that.
     pub lent: Option<CpuSet>,
 }
 
@@ -114,11 +114,10 @@ impl Table {
             seen = &seen | &tenant.mask();
         }
         let by_turn = self.tenants.iter().sorted_by_key(|(_, tenant)| Reverse(tenant.turn));
-        let claim = |tenant: &Tenant| match tenant.lent.as_ref().or(tenant.wish.as_ref()) {
-            Some(held) => Some(held & &tenant.mask()),
-            None => {
-                tenant.is_bound_by_launcher().then(|| &(&tenant.start & &tenant.mask()) - &shared)
-            }
+        let claim = |tenant: &Tenant| match (&tenant.lent, &tenant.wish) {
+            (Some(lent), _) => Some(&(lent & &tenant.bound) - &tenant.lost),
+            (_, Some(wish)) => Some(wish & &tenant.mask()),
+            _ => tenant.is_bound_by_launcher().then(|| &(&tenant.start & &tenant.mask()) - &shared),
         };
         by_turn.filter_map(|(pid, tenant)| Some((*pid, claim(tenant)?))).collect()
     }
@@ -157,10 +156,10 @@ impl Table {
         let tenant = &self.tenants[&pid];
         let kept = tenant.wish.as_ref().filter(|_| matches!(conflict, Conflict::Refuse));
         let new = kept.map_or(cpus.clone(), |kept| cpus - &(kept - &tenant.lost));
-        let mut victims = self.claims();
+        let mut victims = if let Conflict::Share = conflict { Vec::new() } else { self.claims() };
         victims.retain_mut(|(other, claim)| {
             *claim = &*claim & &new;
-            *other != pid && !claim.is_empty() && !matches!(conflict, Conflict::Share)
+            *other != pid && !claim.is_empty()
         });
         for (other, claim) in &victims {
             let (other, claim) = (*other, Box::new(claim.clone()));

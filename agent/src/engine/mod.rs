@@ -259,7 +259,8 @@ impl Engine {
         let ended =
             self.ledger.read(&self.programs.maps, &self.workshop.library.functions, lost)?;
         let pids: Vec<_> = ended.iter().map(|member| member.identity().pid).collect();
-        for (mut member, steering) in ended.into_iter().zip(self.pilot.land(&pids)) {
+        let landed = self.pilot.land(&pids, |it| self.ledger.members.contains_key(&it.tgid));
+        for (mut member, steering) in ended.into_iter().zip(landed) {
             self.crew.dismiss(member.identity().tgid);
             member.steering = steering;
             self.ended.push(member);

@@ -1,4 +1,4 @@
-//! Keeps a starting rank still while `--exact` probes are attached, so that no call is missed.
+//! Keeps a starting rank still while it is placed or `--exact` probes are attached.
 //!
 //! This uses ptrace and not SIGSTOP: the parent is not told, and if the agent dies the kernel
 //! lets the thread go (ptrace(2), "Attaching and detaching").

@@ -127,7 +127,7 @@ impl Follower {
             let treatment = self.workshop.treatment(&identity);
             self.wants_retry = true;
             self.place = Some(self.workshop.take_place(identity.uid, treatment.most_processes)?);
-            if treatment.exact {
+            if treatment.exact || treatment.holds {
                 let tid = events.last().map_or(self.pid, |event| event.tid);
                 hold = Hold::new(tid).inspect_err(|error| tracing::debug!("{error:#}")).ok();
             }

@@ -21,7 +21,9 @@ use std::{
 pub struct Treatment {
     /// Whether every call is probed.
     pub exact: bool,
-    /// Why not, if that was asked for.
+    /// Whether it is kept still until it is set up.
+    pub holds: bool,
+    /// Why calls are not probed, if that was asked for.
     pub refusal: Option<String>,
     /// The share of its time that samples may take.
     pub budget: f64,

@@ -186,6 +186,8 @@ pub struct Lending {
     pub lent_ns: Nanos,
     /// The time that other jobs did.
     pub lent_to_jobs_ns: Nanos,
+    /// For how long lending was on.
+    pub lasted_ns: Nanos,
 }
 
 impl Lending {
@@ -193,7 +195,12 @@ impl Lending {
     #[must_use]
     pub fn after(self, earlier: &Self) -> Self {
         let lent_to_jobs_ns = self.lent_to_jobs_ns + earlier.lent_to_jobs_ns;
-        Self { lent_ns: self.lent_ns + earlier.lent_ns, lent_to_jobs_ns, ..self }
+        Self {
+            lent_ns: self.lent_ns + earlier.lent_ns,
+            lent_to_jobs_ns,
+            lasted_ns: self.lasted_ns + earlier.lasted_ns,
+            ..self
+        }
     }
 }
 

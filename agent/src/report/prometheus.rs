@@ -163,7 +163,8 @@ fn node(world: &[&Sample], job: &[&Sample]) -> Rank {
     let lent = find(world, s::LENT).map(|_| time(s::LENT));
     let cpus = find(world, s::OWNED).unwrap_or(ranks.into()).max(1.0);
     let elapsed_ns = split.total().scaled(1.0 / cpus);
-    let lending = lent.map(|lent_ns| Lending { cpus, lent_ns, ..Lending::default() });
+    let lending =
+        lent.map(|lent_ns| Lending { cpus, lent_ns, lasted_ns: elapsed_ns, ..Lending::default() });
     let start_unix_ns =
         finalized.map_or(seconds(find(job, s::START)), |_| seconds(finalized) - elapsed_ns);
     let start = if is_set(s::PARTIAL) { Edge::Missed } else { Edge::Exact };

@@ -37,10 +37,17 @@ fn lent(job: &JobSummary) -> Option<String> {
     let to_jobs = if shared.lent_to_jobs_ns == Nanos::ZERO {
         String::new()
     } else {
-        format!(" Other jobs borrowed {} of that.", time(shared.lent_to_jobs_ns))
+        format!(" Other jobs borrowed {} of it.", time(shared.lent_to_jobs_ns))
+    };
+    let lasted = job.ranks().filter_map(|it| Some(it.record.lending()?.lasted_ns)).max()?;
+    let is_partial = job.worlds.len() == 1 && lasted.share_of(job.figures.elapsed_ns) < 0.9;
+    let part = if is_partial {
+        format!(" Lending was on for {} of the run.", time(lasted))
+    } else {
+        String::new()
     };
     Some(format!(
-        "The figures are of the {} of CPU time that the ranks owned.{to_jobs}",
+        "The figures are of the {} of CPU time that the ranks owned. Waiting includes idle CPUs.{to_jobs}{part}",
         time(times.split.total())
     ))
 }

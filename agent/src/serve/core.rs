@@ -75,6 +75,7 @@ fn policy(config: watch::Receiver<Arc<Config>>) -> Policy {
             );
         Treatment {
             exact,
+            holds: identity.run.as_ref().is_some_and(|run| run.wishes.place.is_some()),
             // No one user can take all the room.
             most_processes: room as usize / 4 * 3,
             refusal: (asks && !exact)

@@ -2,7 +2,13 @@
 
 use super::visitors::{Visitor, Visitors};
 use crate::{
-    control::{groups::Room, journal::Journal, loan::Loan, steward::Steward, target::Target},
+    control::{
+        groups::Room,
+        journal::Journal,
+        loan::Loan,
+        steward::Steward,
+        target::{ProcessId, Target},
+    },
     cpus::CpuSet,
 };
 use anyhow::Result;
@@ -19,6 +25,8 @@ pub struct Borrower {
     /// The lender's CPUs.
     lent: CpuSet,
     room: Option<Room>,
+    /// Descendants that have loans of their own.
+    passed_over: Vec<ProcessId>,
     family: BTreeMap<Pid, (Arc<Target>, Loan)>,
 }
 
@@ -32,7 +40,14 @@ impl Borrower {
         room: Option<Room>,
     ) -> Self {
         let family = [(root.id.pid, (Arc::clone(&root), loan))].into();
-        Self { root, visitors: visitors.into(), lent: lent.clone(), room, family }
+        Self {
+            root,
+            visitors: visitors.into(),
+            lent: lent.clone(),
+            room,
+            passed_over: Vec::new(),
+            family,
+        }
     }
 
     /// The processes that it has loans on.
@@ -42,7 +57,10 @@ impl Borrower {
 
     fn newcomers(&self) -> impl Iterator<Item = Arc<Target>> {
         let family = self.root.family(|_| true).into_iter();
-        family.filter(|child| !self.family.contains_key(&child.id.pid)).map(Arc::new)
+        let new = family.filter(|child| {
+            !self.family.contains_key(&child.id.pid) && !self.passed_over.contains(&child.id)
+        });
+        new.map(|child| Arc::new(child.coming_from(self.root.origin())))
     }
 
     /// Enters loans for the descendants that have none.
@@ -50,6 +68,10 @@ impl Borrower {
         let root = self.family[&self.root.id.pid].1.clone();
         let whole: CpuSet = root.masks.values().collect();
         for child in self.newcomers().collect_vec() {
+            if steward.entry(child.id.pid).is_some_and(|(dossier, _)| dossier.loan.is_some()) {
+                self.passed_over.push(child.id);
+                continue;
+            }
             // What it has inherited of the loan is not its own choice.
             let cpus: CpuSet = child.masks().values().collect();
             let is_inherited = cpus.is_subset(&self.lent) || cpus == &whole - &self.lent;

@@ -1,4 +1,4 @@
-//! Which CPU each working thread runs on while guests are out. It has no effects.
+//! Which CPU each working thread runs on. It has no effects.
 //!
 //! A rank's first threads stay on its own CPUs, one on each. The rest are its guests. They start
 //! evenly spread, which suits any imbalance however fast it moves, and then follow steady loads.
@@ -37,6 +37,14 @@ impl Team {
 pub type Layout = BTreeMap<Pid, Cpu>;
 /// How far apart two CPUs are.
 pub type Distance<'a> = &'a dyn Fn(Cpu, Cpu) -> u32;
+
+/// The layout with no guests: each rank's workers take its own CPUs in turn.
+pub fn at_home(teams: &[Team]) -> Layout {
+    teams
+        .iter()
+        .flat_map(|team| team.workers.iter().map(|it| it.0).zip(team.own.iter().cycle()))
+        .collect()
+}
 
 /// The layout to start from: each guest on the nearest of the CPUs that have the fewest.
 pub fn spread(teams: &[Team], distance: Distance) -> Layout {

@@ -113,12 +113,12 @@ impl Member {
     }
 
     /// Pins its workers by `layout`. Every other thread is at home.
-    pub(super) fn arrange(&mut self, now: Masks, layout: &Layout) -> Result<()> {
+    pub(super) fn arrange(&mut self, now: Masks, layout: &Layout, is_out: bool) -> Result<()> {
         let Holding { owner, own, loan, .. } = &self.holding;
         for (&tid, thread) in self.threads.iter_mut().filter(|(tid, _)| !loan.special.contains(tid))
         {
             // A waiter that spins would keep a guest that wakes off the CPU, so there the guest goes first.
-            let standing = match layout.get(&tid) {
+            let standing = match layout.get(&tid).filter(|_| is_out) {
                 Some(cpu) if own.contains(*cpu) => {
                     if owner.yields {
                         Standing::Ahead

@@ -14,21 +14,22 @@ pub mod usher;
 pub mod visitors;
 
 use super::{
-    journal::Journal,
-    order::Rank,
-    reading::Reading,
-    steward::Steward,
-    target::{ProcessId, Target},
+    journal::Journal, order::Rank, reading::Reading, steward::Steward, target::ProcessId,
     topology::Topology,
 };
-use crate::{cpus::CpuSet, kernel::desks::Desks, record::Lending};
-use anyhow::Result;
+use crate::{
+    cpus::CpuSet,
+    kernel::{self, desks::Desks},
+    record::Lending,
+};
+use anyhow::{Error, Result};
 use ballast_common::units::{Nanos, Pid};
 use borrower::Borrower;
 use gate::{Gate, PERIOD, Period, Phase};
 use itertools::Itertools;
 use layout::Layout;
 use member::Member;
+use std::collections::HashSet;
 use std::sync::{Arc, atomic::Ordering::Relaxed, mpsc::SyncSender};
 use terms::Holding;
 use trial::Trial;
@@ -48,6 +49,13 @@ pub struct Means {
     pub may_share: Box<dyn Fn(u32) -> bool + Send + Sync>,
 }
 
+impl Means {
+    /// Whether two users' jobs may share CPUs that are not both jobs'.
+    pub fn lets_share(&self, users: [u32; 2]) -> bool {
+        users.into_iter().all(&self.may_share)
+    }
+}
+
 /// One world that lends. It must be ended with [`Session::end`].
 pub struct Session {
     members: Vec<Member>,
@@ -55,69 +63,60 @@ pub struct Session {
     borrower: Option<Borrower>,
     gate: Gate,
     trial: Option<Arc<Trial>>,
-    /// Empty while the guests are at home.
     layout: Layout,
+    /// Whether that is a layout with guests.
+    is_out: bool,
     /// Whether the next period can judge the layout.
     is_settled: bool,
     /// Whether any thread has been moved.
     has_moved: bool,
     topology: Arc<Topology>,
-    /// Why the job that asked to borrow does not.
-    pub refusal: Option<String>,
+    began: Nanos,
 }
 
 impl Session {
-    /// Enters `ranks` in the table as lenders, beside the `others` on the node.
+    /// Enters `ranks` in the table as lenders, among `all` the node's. If `asker` cannot borrow from
+    /// them, the error says why. What is entered and not used is left for the caller to undo.
     pub fn begin(
         means: &Means,
         ranks: &[Rank],
-        others: &[Rank],
-        borrower: Option<ProcessId>,
-    ) -> Result<Self> {
+        all: &[Rank],
+        asker: Option<ProcessId>,
+    ) -> Result<(Self, Option<Error>)> {
         let (topology, mut steward) = (Topology::of_this_node()?, Steward::open(&means.journal)?);
-        let root = borrower.filter(|_| means.desks.is_some()).and_then(Target::find);
-        let asker = root
-            .iter()
-            .flat_map(|it| it.family(|_| true))
-            .map(|it| it.id.pid)
-            .chain(borrower.map(|it| it.pid))
-            .collect_vec();
-        let steered = others.iter().filter(|it| !asker.contains(&it.identity.pid));
-        steward.survey(&CpuSet::ALL, steered.map(|it| &it.target));
+        let root = asker.filter(|_| means.desks.is_some()).and_then(|it| steward.target(it.pid));
+        let family: HashSet<_> =
+            root.iter().flat_map(|it| it.family(|_| true)).map(|it| it.id).chain(asker).collect();
+        let others = all.iter().map(|it| &it.target).filter(|it| !family.contains(&it.id));
+        steward.survey(&CpuSet::ALL, others);
         let (holdings, merging) =
             terms::hold(&mut steward, means.engine, ranks, means.desks.is_some())?;
         steward.commit(None)?;
+        merging.map_or(Ok(()), |lever| lever.set(true))?;
         let lent = holdings.iter().map(|it| &it.own).collect();
-        let pids = ranks.iter().map(|it| it.identity.pid).collect_vec();
-        let admit = |steward: &mut Steward, root: Target| {
-            terms::admit(steward, means, ranks, &lent, root.into())
-        };
-        let (borrower, refusal) = match merging.map_or(Ok(()), |lever| lever.set(true)) {
-            Ok(()) => match root.map(|root| admit(&mut steward, root)).transpose() {
-                Ok(borrower) => (borrower, None),
-                Err(error) => {
-                    (None, Some(format!("a job that asked to borrow was refused: {error:#}")))
-                }
+        let root = root.filter(|_| !family.contains(&ranks[0].target.id));
+        let admitted =
+            root.map(|root| terms::admit(&mut steward, means, ranks, &lent, root)).transpose();
+        let (borrower, refusal) =
+            admitted.map_or_else(|error| (None, Some(error)), |it| (it, None));
+        let (members, began) = (holdings.into_iter().map(Member::new).collect(), kernel::now());
+        let (ushers, gate, trial, layout, is_out, is_settled, has_moved) = Default::default();
+        Ok((
+            Self {
+                members,
+                ushers,
+                borrower,
+                gate,
+                trial,
+                layout,
+                is_out,
+                is_settled,
+                has_moved,
+                topology,
+                began,
             },
-            Err(error) => return undo(&mut steward, means, pids).and(Err(error)),
-        };
-        if refusal.is_some() {
-            undo(&mut steward, means, asker)?;
-        }
-        let members = holdings.into_iter().map(Member::new);
-        let (ushers, gate, trial, layout, is_settled, has_moved) = Default::default();
-        Ok(Self {
-            members: members.collect(),
-            ushers,
-            borrower,
-            gate,
-            trial,
-            layout,
-            is_settled,
-            has_moved,
-            topology,
             refusal,
-        })
+        ))
     }
 
     /// Takes in the ranks' latest `readings`, and moves what has to move.
@@ -154,11 +153,12 @@ impl Session {
         let phase = if has_spares { self.gate.phase } else { Phase::Home };
         let distance = |a, b| self.topology.distance(a, b);
         let workers = teams.iter().flat_map(|team| &team.workers).map(|(tid, _)| tid);
-        let is_new = phase == Phase::Out && !workers.sorted().eq(self.layout.keys());
+        let was_out = std::mem::replace(&mut self.is_out, phase == Phase::Out);
+        let is_new = self.is_out && !(was_out && workers.sorted().eq(self.layout.keys()));
         if is_new {
             self.layout = layout::spread(&teams, &distance);
-        } else if phase != Phase::Out {
-            self.layout.clear();
+        } else if !self.is_out {
+            self.layout = layout::at_home(&teams);
         } else if lapse >= PERIOD && means.desks.is_some() {
             layout::follow(&teams, &mut self.layout, &distance);
         }
@@ -174,7 +174,7 @@ impl Session {
 
         self.has_moved |= has_spares || self.borrower.is_some();
         for (member, now) in self.members.iter_mut().zip(masks).filter(|_| self.has_moved) {
-            member.arrange(now, &self.layout)?;
+            member.arrange(now, &self.layout, self.is_out)?;
         }
         if let Some(borrower) = &mut self.borrower {
             let idlest = self.members.iter().map(|it| it.waiting).fold(0.0, f64::max);
@@ -236,22 +236,27 @@ impl Session {
             let Holding { owner, own, .. } = &member.holding;
             let (lent_ns, lent_to_jobs_ns) =
                 (member.lent + open.unwrap_or_default(), Nanos(owner.visited.load(Relaxed)));
-            (owner.target.id.pid, Lending { cpus: own.len() as f64, lent_ns, lent_to_jobs_ns })
+            (
+                owner.target.id.pid,
+                Lending {
+                    cpus: own.len() as f64,
+                    lent_ns,
+                    lent_to_jobs_ns,
+                    lasted_ns: kernel::now() - self.began,
+                },
+            )
         })
+    }
+
+    /// The processes that it has loans on.
+    pub fn pids(&self) -> impl Iterator<Item = Pid> {
+        let borrowers = self.borrower.iter().flat_map(Borrower::pids);
+        borrowers.chain(self.members.iter().map(|it| it.holding.owner.target.id.pid))
     }
 
     /// Undoes everything.
     pub fn end(&mut self, means: &Means) -> Result<()> {
         self.dismiss_ushers(means);
-        let borrowers = self.borrower.iter().flat_map(Borrower::pids);
-        let pids = borrowers.chain(self.members.iter().map(|it| it.holding.owner.target.id.pid));
-        undo(&mut Steward::open(&means.journal)?, means, pids)
+        Steward::open(&means.journal)?.end_loans(self.pids(), means.engine)
     }
-}
-
-fn undo(steward: &mut Steward, means: &Means, pids: impl IntoIterator<Item = Pid>) -> Result<()> {
-    for pid in pids {
-        steward.end_loan(pid, means.engine);
-    }
-    steward.commit(None)
 }

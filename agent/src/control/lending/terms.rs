@@ -14,16 +14,13 @@ use crate::{
         topology::Topology,
     },
     cpus::CpuSet,
-    discover::{launcher::Environment, scout},
+    discover::scout,
 };
 use anyhow::{Context, Result, bail, ensure};
 use ballast_common::units::Pid;
 use itertools::Itertools;
 use nix::sys::utsname::uname;
 use std::{collections::BTreeMap, sync::Arc};
-
-/// Open MPI's waits call `sched_yield` when this is set.
-pub const YIELD: &str = "OMPI_MCA_mpi_yield_when_idle";
 
 /// Whether `sched_yield` lets another thread of the same group run for long. It takes EEVDF, which
 /// came with Linux 6.6, and which nothing but the version tells of.
@@ -49,8 +46,11 @@ pub fn shares(steward: &Steward, pids: &[Pid]) -> Result<BTreeMap<Pid, CpuSet>> 
     let table = &steward.state.table;
     let mut groups = pids.iter().map(|pid| (table.tenants[pid].mask(), *pid)).into_group_map();
     let all: CpuSet = groups.keys().collect();
-    if groups.keys().map(CpuSet::len).sum::<usize>() != all.len() {
-        groups = [(all, pids.to_vec())].into();
+    // Runtimes that pin their threads pile unbound ranks onto the same first CPUs.
+    let is_piled = groups.iter().any(|(cpus, sharers)| sharers.len() > cpus.len());
+    if is_piled || groups.keys().map(CpuSet::len).sum::<usize>() != all.len() {
+        let bound = pids.iter().fold(CpuSet::ALL, |bound, pid| &bound & &table.tenants[pid].bound);
+        groups = [(if is_piled { bound } else { all }, pids.to_vec())].into();
     }
     let mut shares = BTreeMap::new();
     for (cpus, sharers) in groups {
@@ -77,9 +77,9 @@ pub fn shares(steward: &Steward, pids: &[Pid]) -> Result<BTreeMap<Pid, CpuSet>> 
 
 /// Whether a rank's waits give way by themselves.
 fn yields(Rank { target, .. }: &Rank) -> bool {
-    let is_asked =
-        Environment::of(&target.process).get(YIELD).is_some_and(|it| ["1", "true"].contains(&it));
-    is_asked && yielding_gives_way() && scout::has_mapped(&target.process, "libopen-pal")
+    target.origin().yields
+        && yielding_gives_way()
+        && scout::has_mapped(&target.process, "libopen-pal")
 }
 
 /// Puts those of `parties` that are grouped by session into the room of `rank`, and gives the room.
@@ -106,15 +106,22 @@ fn leave_sessions(
     }
 }
 
-/// Does what can be done while a rank is still in `MPI_Init`: starting the guard and entering a
+/// Does what can be done while `ranks` are still in `MPI_Init`: starting the guard and entering a
 /// cgroup take milliseconds.
-pub fn enrol(means: &Means, rank: &Rank) -> Result<()> {
+pub fn enrol(means: &Means, ranks: &[&Rank]) -> Result<()> {
+    let Some(first) = ranks.first() else { return Ok(()) };
     let mut steward = Steward::open(&means.journal)?;
-    steward.enter(&rank.target)?;
-    steward.entry(rank.identity.pid).map(|(dossier, _)| dossier.lends.get_or_insert(true));
+    for rank in ranks {
+        steward.enter(&rank.target)?;
+        steward.entry(rank.identity.pid).map(|(dossier, _)| dossier.lends.get_or_insert(true));
+    }
     steward.commit(None)?;
-    leave_sessions(&mut steward, rank, &[&rank.target], means.desks.is_some() && !yields(rank))
-        .map(drop)
+    let targets = ranks.iter().map(|it| &*it.target).collect_vec();
+    if means.desks.is_none() {
+        Ok(())
+    } else {
+        leave_sessions(&mut steward, first, &targets, !yields(first)).map(drop)
+    }
 }
 
 /// Enters a world's loans, and gives the lever to pull once they are committed. `has_ushers` says
@@ -191,7 +198,7 @@ pub fn admit(
     ensure!(dossier.fence.is_none(), "it is held by a cpuset of its own");
     let (crosses, is_meek) =
         (dossier.uid != lender || !lent.is_subset(&tenant.bound), tenant.mask().is_subset(lent));
-    if crosses && !((means.may_share)(lender) && (means.may_share)(dossier.uid)) {
+    if crosses && !means.lets_share([lender, dossier.uid]) {
         bail!(
             "it is another user's or has other CPUs, and `allow.sharing` does not list both users"
         );
@@ -210,9 +217,15 @@ pub fn admit(
             None
         },
     ];
-    let widening = Lever::widening(&root, lent);
+    let widening = Lever::widening(&root, lent).context("its cpuset cannot be widened")?;
     // The cpusets narrow as soon as a lender ends, whether or not the engine lives to see that.
     let levers = widening.iter().chain(weights.iter().flatten()).cloned().collect_vec();
+    let mut pulled =
+        steward.state.dossiers.values().flat_map(|it| &it.loan).flat_map(|it| &it.levers);
+    ensure!(
+        !pulled.any(|other| levers.iter().any(|it| it.path() == other.path())),
+        "another loan has changed its cgroups"
+    );
     for rank in ranks {
         let loan = steward.entry(rank.identity.pid).and_then(|(it, _)| it.loan.as_mut());
         loan.context("a lender has ended")?.levers.extend(levers.iter().cloned());

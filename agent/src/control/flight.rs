@@ -1,0 +1,207 @@
+//! One world that is steered: when its lending begins, begins anew and ends.
+
+use super::{
+    journal::View,
+    lending::{Means, Session, terms},
+    order::Rank,
+    reading::Reading,
+    rebalance::Rebalancing,
+    target::ProcessId,
+};
+use crate::{
+    cpus::CpuSet,
+    kernel,
+    record::{Lending, Steering},
+};
+use ballast_common::units::{Nanos, Pid};
+use itertools::Itertools;
+use std::collections::{HashMap, HashSet};
+
+/// When one rank ends, the others are likely about to.
+const AFTER_A_LOSS: Nanos = Nanos::millis(500);
+const MAX_NOTES: usize = 4;
+
+/// A world's ranks on this node, in order, and what is asked for them.
+pub struct Crew<'a> {
+    /// The ranks.
+    pub ranks: Vec<Rank>,
+    /// Their latest readings.
+    pub readings: Vec<&'a Reading>,
+    /// Whether they are to lend.
+    pub lends: bool,
+    /// Whether they are to be rebalanced.
+    pub rebalances: bool,
+}
+
+/// What a session was begun for. When that changes, it is begun anew.
+#[derive(PartialEq)]
+struct Occasion {
+    /// Each rank, with its mask and its job's CPUs once the journal has them.
+    ranks: Vec<(ProcessId, Option<[CpuSet; 2]>)>,
+    borrower: Option<ProcessId>,
+}
+
+/// One world that is steered.
+#[derive(Default)]
+pub struct Flight {
+    occasion: Option<Occasion>,
+    /// Its lending, while that lasts.
+    pub session: Option<Session>,
+    /// What each rank lent in earlier sessions.
+    earlier: HashMap<Pid, Lending>,
+    rebalancing: Rebalancing,
+    rebalanced: HashMap<Pid, CpuSet>,
+    enrolled: HashSet<Pid>,
+    /// The processes that asked to borrow, and may not.
+    refused: Vec<ProcessId>,
+    notes: Vec<String>,
+    has_begun: bool,
+    /// No session begins before this.
+    resumes: Nanos,
+}
+
+impl Flight {
+    /// Does what is due. `all` are the node's ranks.
+    pub fn step(&mut self, means: &Means, view: &mut View, crew: &Crew, all: &[Rank]) {
+        let Crew { ranks, readings, .. } = crew;
+        // Until its team is there, a runtime that pins its threads shows only the first one's CPU.
+        let is_ready = readings.iter().any(|it| it.is_ready)
+            && ranks.iter().zip(readings).all(|(rank, it)| {
+                it.has_team()
+                    || self.has_begun
+                    || !rank.target.origin().binds
+                    || !rank.target.has_gnu_open_mp()
+            });
+        if !is_ready && crew.lends {
+            let new =
+                ranks.iter().filter(|rank| self.enrolled.insert(rank.identity.pid)).collect_vec();
+            terms::enrol(means, &new).unwrap_or_else(|error| tracing::debug!("{error:#}"));
+        }
+        let expected = ranks[0].identity.seat.local.map_or(0, |local| local.ranks as usize);
+        self.has_begun |= is_ready && ranks.len() >= expected;
+        if self.has_begun && crew.rebalances {
+            match self.rebalancing.step(&means.journal, ranks, readings) {
+                Ok(masks) => self.rebalanced.extend(masks),
+                Err(error) => self.note(ranks, format!("nothing was rebalanced: {error:#}")),
+            }
+        }
+        if self.has_begun && crew.lends {
+            self.lend(means, view, crew, all);
+        } else {
+            self.end_session(means);
+        }
+    }
+
+    fn lend(
+        &mut self,
+        means: &Means,
+        view: &mut View,
+        Crew { ranks, readings, .. }: &Crew,
+        all: &[Rank],
+    ) {
+        let occasion = self.occasion(means, view, ranks);
+        if self.occasion.as_ref() != Some(&occasion) {
+            if self.occasion.as_ref().is_some_and(|it| it.ranks.len() > ranks.len()) {
+                self.resumes = kernel::now() + AFTER_A_LOSS;
+            }
+            self.end_session(means);
+            if kernel::now() < self.resumes || ranks.iter().any(|rank| rank.target.is_ending()) {
+                return;
+            }
+            match Session::begin(means, ranks, all, occasion.borrower) {
+                Ok((session, refusal)) => {
+                    self.session = Some(session);
+                    if let Some(refusal) = refusal {
+                        self.refused.extend(occasion.borrower);
+                        self.note(
+                            ranks,
+                            format!("a job that asked to borrow was refused: {refusal:#}"),
+                        );
+                    }
+                }
+                Err(error) => self.note(ranks, format!("nothing was lent: {error:#}")),
+            }
+            self.occasion = Some(self.occasion(means, view, ranks));
+        }
+        if let Some(Err(error)) = self.session.as_mut().map(|session| session.step(means, readings))
+        {
+            self.note(ranks, format!("lending was given up: {error:#}"));
+            self.end_session(means);
+            self.occasion = Some(self.occasion(means, view, ranks));
+        }
+    }
+
+    /// A borrower stays with the lender that has it.
+    fn occasion(&mut self, means: &Means, view: &mut View, ranks: &[Rank]) -> Occasion {
+        view.follow(&means.journal);
+        let (state, lender) = (&view.state, ranks[0].identity.uid);
+        let own = self.session.as_ref().and_then(Session::borrower);
+        self.refused.retain(|id| state.dossiers.contains_key(&id.pid));
+        let askers = state
+            .dossiers
+            .values()
+            .filter(|it| it.borrows && (it.loan.is_none() || Some(it.id) == own));
+        let askers =
+            askers.sorted_by_key(|it| (Some(it.id) != own, it.uid != lender)).filter(|it| {
+                let is_new_stranger =
+                    it.uid != lender && Some(it.id) != own && !self.refused.contains(&it.id);
+                if is_new_stranger && !means.lets_share([lender, it.uid]) {
+                    self.refused.push(it.id);
+                }
+                !self.refused.contains(&it.id)
+            });
+        let borrower = { askers }.next().map(|it| it.id);
+        let masks = |rank: &Rank| {
+            state.table.tenants.get(&rank.identity.pid).map(|it| [it.mask(), it.bound.clone()])
+        };
+        Occasion {
+            ranks: ranks.iter().map(|rank| (rank.target.id, masks(rank))).collect(),
+            borrower,
+        }
+    }
+
+    /// Ends its lending, for now.
+    pub fn end_session(&mut self, means: &Means) {
+        if let Some(Err(error)) = self.session.as_mut().map(|session| session.end(means)) {
+            tracing::warn!("{error:#}");
+        }
+        self.earlier = self.accounts(means);
+        (self.session, self.occasion) = (None, None);
+    }
+
+    fn accounts(&self, means: &Means) -> HashMap<Pid, Lending> {
+        let mut accounts = self.earlier.clone();
+        for (pid, now) in self.session.iter().flat_map(|session| session.accounts(means)) {
+            accounts.entry(pid).and_modify(|earlier| *earlier = now.after(earlier)).or_insert(now);
+        }
+        accounts
+    }
+
+    /// Gives a function that brings a rank's record up to date.
+    pub fn reporter(&self, means: &Means) -> impl Fn(Pid, &mut Steering) {
+        let accounts = self.accounts(means);
+        move |pid, steering| {
+            steering.lending = accounts.get(&pid).copied().or(steering.lending);
+            steering.cpus = self.rebalanced.get(&pid).cloned().or(steering.cpus.take());
+            steering.notes = steering
+                .notes
+                .iter()
+                .chain(&self.notes)
+                .unique()
+                .take(MAX_NOTES)
+                .cloned()
+                .collect();
+        }
+    }
+
+    /// What goes wrong because the job is ending is not worth a note.
+    fn note(&mut self, ranks: &[Rank], note: String) {
+        if self.notes.len() < MAX_NOTES
+            && !self.notes.contains(&note)
+            && !ranks.iter().any(|rank| rank.target.is_ending())
+        {
+            tracing::info!("job {}: {note}", ranks[0].identity.job());
+            self.notes.push(note);
+        }
+    }
+}
