@@ -192,7 +192,7 @@ fn without_privilege_a_job_is_placed_and_moved() {
 
 fn are_enforced(kernel: Kernel, version: u32) {
     let scratch = installed(kernel, &format!("cpusets.sh {version}"));
-    assert_eq!(placed(&scratch.json("beside.json")), [["2", "2"], ["6", "6"]]);
+    assert_eq!(placed(&scratch.json("beside.json")), [["2", "2"], ["5", "5"]]);
 }
 
 #[test]

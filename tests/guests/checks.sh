@@ -11,7 +11,8 @@ is() {
 
 # becomes EXPECTED COMMAND...: it does so before long.
 becomes() {
-    local end=$((SECONDS + 40))
+    local - end=$((SECONDS + 30))
+    set +x
     until [ "$("${@:2}" 2>/dev/null)" = "$1" ] || [ $SECONDS -gt $end ]; do sleep 0.05; done
     [ $SECONDS -le $end ] || is "$@"
 }

@@ -22,4 +22,5 @@ SlurmdLogFile=/var/log/slurmd-%n.log
 MessageTimeout=60
 CONF
 mount -t cgroup2 none /sys/fs/cgroup
-echo '+cpuset +cpu +memory' >/sys/fs/cgroup/cgroup.subtree_control
+# Slurm 22.05 overlooks the last controller in the list.
+echo '+cpuset +cpu +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control

@@ -11,13 +11,13 @@ NodeName=guest NodeAddr=127.0.0.1 Port=7001 Sockets=2 CoresPerSocket=2 ThreadsPe
 PartitionName=all Nodes=ALL Default=YES
 CONF
 echo ConstrainRAMSpace=yes >>/etc/slurm/cgroup.conf
-mkdir /sys/fs/cgroup/system.slice /var/spool/slurm/guest
-echo '+cpuset +cpu +memory' >/sys/fs/cgroup/system.slice/cgroup.subtree_control
+mkdir -p /sys/fs/cgroup/system.slice/{slurmd.service,slurmstepd.scope} /var/spool/slurm/guest
+echo '+cpuset +cpu +memory +pids' >/sys/fs/cgroup/system.slice/cgroup.subtree_control
 useradd bob
 printf '[allow]\nsteering = ["ann", "bob"]\nsharing = ["ann", "bob"]\n' >agent.toml
 ballast agent --config agent.toml &
 slurmctld -D &
-slurmd -D &
+(echo 0 >/sys/fs/cgroup/system.slice/slurmd.service/cgroup.procs && exec slurmd -D) &
 becomes idle sinfo --noheader --format %T
 as() { setpriv --reuid "$1" --regid "$1" --init-groups env HOME=/tmp "${@:2}"; }
 cgroup() { echo "/sys/fs/cgroup$(cut -d: -f3 /proc/"$1"/cgroup)"; }

@@ -1,8 +1,15 @@
 //! `ballast doctor`: tries each thing that Ballast needs, and says how to get what is missing.
 
 use crate::{
+    control::lending::terms::yielding_gives_way,
     discover::survey::Surveyor,
-    kernel::{features, hold::Hold, probe_cost, programs::Programs},
+    kernel::{
+        features,
+        hold::Hold,
+        probe_cost,
+        programs::Programs,
+        sched::{Class, SELF},
+    },
     serve::{
         client,
         wire::{Request, Welcome},
@@ -14,6 +21,7 @@ use ballast_common::units::{KernelPid, Pid};
 use std::{
     process::{Command, ExitCode, Stdio},
     sync::Arc,
+    thread,
 };
 
 #[derive(Default)]
@@ -119,6 +127,17 @@ fn try_features(findings: &mut Findings, programs: &Programs, own: Pid) {
 
     let fix = "See kernel.yama.ptrace_scope. Until then, --exact may miss a rank's first calls, and says so.";
     findings.show("Holding a rank", try_hold(), fix);
+
+    let fix = "See RLIMIT_RTPRIO and cpu.rt_runtime_us. Until then, --lend declines.";
+    findings.show("Lending", try_lending(), fix);
+}
+
+fn try_lending() -> Result<String> {
+    let urgent = thread::scope(|scope| crate::join(scope.spawn(|| Class::URGENT.give(SELF, 1))));
+    urgent.context("a thread cannot have real-time priority")?;
+    let yielding =
+        if yielding_gives_way() { "gives way" } else { "does not give way before Linux 6.6" };
+    Ok(format!("waits can be made to give way; yielding {yielding}"))
 }
 
 fn try_hold() -> Result<String> {

@@ -2,11 +2,7 @@
 
 use super::{drawing, mask, output};
 use crate::{
-    control::{
-        order::Order,
-        placement::{self, Choice},
-        topology::Topology,
-    },
+    control::{order::Order, placement, topology::Topology},
     cpus::CpuSet,
     kernel::sched,
 };
@@ -44,7 +40,7 @@ pub(super) struct PlaceArgs {
 
 pub(super) fn place(args: &PlaceArgs) -> Result<()> {
     let choice = placement::resolve(&args.policy, &|name| std::env::var(name).ok())?;
-    let Choice { policy, .. } = choice.context(
+    let policy = choice.context(
         "MVAPICH's ENABLE_AFFINITY or SUPPORT_DPM turns binding off: unset it, or name a policy",
     )?;
     let policy = policy.with_threads(args.threads);

@@ -103,23 +103,23 @@ impl Preparation {
     }
 
     fn place(&mut self, given: &str, launch: &Launch) -> Result<()> {
-        let Some(choice) = placement::resolve(given, launch.variable)? else {
+        let Some(policy) = placement::resolve(given, launch.variable)? else {
             self.wishes.place = None;
             self.remarks.push("--place does nothing: MVAPICH's variables turn binding off".into());
             return Ok(());
         };
         if launch.is_local() {
             let topology = Topology::of_this_node()?;
-            choice.policy.check(&topology)?;
+            policy.check(&topology)?;
             if let Some(ranks) = launch.local_ranks() {
                 seating::check_room(
-                    &choice.policy,
+                    &policy,
                     ranks,
                     &super::mask::give(&control::order::Order::List)?,
                 )?;
             }
         }
-        self.wishes.place = Some(choice.policy.to_string());
+        self.wishes.place = Some(policy.to_string());
         // MVAPICH would bind the ranks again.
         self.variables
             .extend(["MV2_ENABLE_AFFINITY", "MVP_ENABLE_AFFINITY"].map(|name| (name, "0".into())));

@@ -9,6 +9,7 @@ use std::{
     fmt::Display,
     fs::{self, File},
     io::{ErrorKind, Write},
+    os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
     thread,
     time::Duration,
@@ -38,6 +39,13 @@ pub fn write(path: &Path, value: impl Display) -> Result<()> {
 pub fn online() -> Result<CpuSet> {
     let list = fs::read_to_string("/sys/devices/system/cpu/online");
     list.context("cannot list the CPUs: is /sys mounted?")?.parse().map_err(anyhow::Error::msg)
+}
+
+/// Changes whenever a CPU has gone offline, even if it is back: its `topology` is then made anew.
+pub fn hotplug_mark() -> Vec<u64> {
+    let inode =
+        |cpu| fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology")).map(|it| it.ino());
+    online().unwrap_or_default().iter().flat_map(inode).collect()
 }
 
 impl Cgroup {

@@ -5,6 +5,7 @@
 //! ends, and keeps masks true. It reads the journal without the lock, which a frozen engine may hold.
 
 use super::{
+    cgroup,
     journal::{Journal, View},
     steward::Steward,
     target::{ProcessId, Target},
@@ -57,7 +58,7 @@ pub fn summon(journal: &Journal) -> Result<()> {
 }
 
 /// Ends the loans of engines that have died, and tends the table. Says whether anything is left in it.
-fn tidy(journal: &Journal, steward: &mut Steward) -> Result<bool> {
+fn tidy(journal: &Journal, steward: &mut Steward, afresh: bool) -> Result<bool> {
     for pid in steward.pids() {
         let loan = steward.state.dossiers.get(&pid).and_then(|it| it.loan.as_ref());
         // A frozen engine's loans stay on file, since it may wake in the midst of a change.
@@ -66,13 +67,17 @@ fn tidy(journal: &Journal, steward: &mut Steward) -> Result<bool> {
             drop(fs::remove_file(journal.pulse(engine)));
         }
     }
-    steward.tend()
+    steward.tend(afresh)
 }
 
 /// Does the guard's work once, for a service manager that has killed both the agent and its guard.
 pub fn sweep(root: &Path) -> Result<()> {
     let journal = Journal::at(root)?;
-    if journal.exists() { tidy(&journal, &mut Steward::open(&journal)?).map(drop) } else { Ok(()) }
+    if journal.exists() {
+        tidy(&journal, &mut Steward::open(&journal)?, false).map(drop)
+    } else {
+        Ok(())
+    }
 }
 
 struct Guard {
@@ -85,6 +90,7 @@ struct Guard {
     /// Each engine's last pulse, and when that was first seen.
     pulses: HashMap<Pid, (Vec<u8>, Nanos)>,
     next_tending: Nanos,
+    hotplug: Vec<u64>,
 }
 
 /// Guards the journal in `root`, in the background. Standard input is the post.
@@ -99,7 +105,15 @@ pub fn run(root: &Path) -> Result<()> {
     kernel::hurry();
     kernel::programs::raise_limits();
     let (view, undone, watched, pulses, next_tending) = Default::default();
-    let mut guard = Guard { journal, view, undone, watched, pulses, next_tending };
+    let mut guard = Guard {
+        journal,
+        view,
+        undone,
+        watched,
+        pulses,
+        next_tending,
+        hotplug: cgroup::hotplug_mark(),
+    };
     let mut stopping = false;
     while guard.journal.exists() {
         match guard.turn(stopping) {
@@ -143,7 +157,11 @@ impl Guard {
         };
         let mut steward = Steward::with_lock(&self.journal, Some(lock))?;
         drop(Class::NORMAL.give(SELF, 0));
-        let (any_left, cost) = kernel::cost_of(|| tidy(&self.journal, &mut steward));
+        let (any_left, cost) = kernel::cost_of(|| {
+            // The kernel rewrites masks when a CPU goes, and does not put them back.
+            let before = std::mem::replace(&mut self.hotplug, cgroup::hotplug_mark());
+            tidy(&self.journal, &mut steward, before != self.hotplug)
+        });
         self.next_tending = start + cost.scaled(REST);
         let any_left = any_left?;
         if !any_left {

@@ -230,7 +230,8 @@ impl<'a> Steward<'a> {
 
     /// Follows what has happened to every process: its end, a change of its cpuset, a CPU that
     /// has gone or come, and threads that have strayed. Says whether any process is left.
-    pub fn tend(&mut self) -> Result<bool> {
+    /// `afresh` sets every mask again.
+    pub fn tend(&mut self, afresh: bool) -> Result<bool> {
         let log = |result: Result<()>| result.unwrap_or_else(|error| tracing::warn!("{error:#}"));
         for pid in self.pids() {
             if let Some(target) = self.target(pid) {
@@ -238,9 +239,10 @@ impl<'a> Steward<'a> {
             }
         }
         self.write()?;
-        let behind = self.behind();
         for pid in self.pids() {
-            if behind.contains(&pid) {
+            if self.entry(pid).is_some_and(|(dossier, tenant)| {
+                dossier.is_behind(tenant) || afresh && tenant.is_steered()
+            }) {
                 log(self.enforce(pid));
             } else if let Some((target, (dossier, tenant))) = self.target(pid).zip(self.entry(pid))
             {

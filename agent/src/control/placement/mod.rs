@@ -11,7 +11,7 @@ mod tests;
 mod variables;
 
 pub use policy::Policy;
-pub use variables::{Choice, resolve};
+pub use variables::resolve;
 
 use super::topology::Topology;
 use crate::{cpus::CpuSet, report::words::count};

@@ -3,17 +3,6 @@
 use super::policy::{self, Level, Policy, Rule, one_of};
 use anyhow::{Result, anyhow};
 
-/// A policy with nothing left open.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Choice {
-    /// Its text carries the level, the pivot and the threads.
-    pub policy: Policy,
-    /// Threads a rank, if anything states them.
-    pub threads: Option<u32>,
-    /// Whether `SHOW_CPU_BINDING` asks to see the masks.
-    pub show: bool,
-}
-
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
 
 impl Variables<'_> {
@@ -94,7 +83,7 @@ impl Variables<'_> {
 /// Completes the policy that was `given` from the variables, or takes all of it from them if it is
 /// `mvapich`. Only then can they turn binding off, which gives `None`: beside a named policy,
 /// `ENABLE_AFFINITY=0` is what keeps MVAPICH from binding the ranks again.
-pub fn resolve(given: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<Choice>> {
+pub fn resolve(given: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<Policy>> {
     let variables = Variables(variable);
     let (rule, threads) = if given.trim().eq_ignore_ascii_case("mvapich") {
         if variables.flag("ENABLE_AFFINITY")? == Some(false)
@@ -123,8 +112,7 @@ pub fn resolve(given: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result
         }
     };
     let threads = if threads.is_some() { threads } else { variables.threads()? };
-    let show = variables.flag("SHOW_CPU_BINDING")? == Some(true);
-    Ok(Some(Choice { policy: Policy { rule, threads }, threads, show }))
+    Ok(Some(Policy { rule, threads }))
 }
 
 #[cfg(test)]
@@ -132,7 +120,7 @@ mod tests {
     use super::*;
 
     /// Resolves `NAME=VALUE... GIVEN`.
-    fn resolved(line: &str) -> Result<Option<Choice>> {
+    fn resolved(line: &str) -> Result<Option<Policy>> {
         let variable = |name: &str| {
             line.split(' ')
                 .find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
@@ -166,20 +154,14 @@ mod tests {
             ("MV2_THREADS_PER_PROCESS=2 numa/3", "numa/3"),
             ("MV2_ENABLE_AFFINITY=0 spread", "spread"),
         ] {
-            let Choice { policy, threads, show } = resolved(line).unwrap().unwrap();
-            assert_eq!(
-                (&*policy.to_string(), policy.threads, show),
-                (expected, threads, false),
-                "{line}"
-            );
+            assert_eq!(resolved(line).unwrap().unwrap().to_string(), expected, "{line}");
         }
     }
 
     #[test]
-    fn binding_is_turned_off_and_shown() {
+    fn binding_is_turned_off() {
         assert_eq!(resolved("MV2_ENABLE_AFFINITY=0 MV2_CPU_MAPPING=0 mvapich").unwrap(), None);
         assert_eq!(resolved("MVP_SUPPORT_DPM=true mvapich").unwrap(), None);
-        assert!(resolved("MV2_SHOW_CPU_BINDING=2 bunch").unwrap().unwrap().show);
     }
 
     #[test]
