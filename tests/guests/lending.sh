@@ -3,7 +3,7 @@
 mount -t cgroup2 none /sys/fs/cgroup
 echo +cpu >/sys/fs/cgroup/cgroup.subtree_control
 export OMP_NUM_THREADS=2 OMP_PLACES=threads
-work=(2 2000000 70 2)
+work=(6 2000000 70 2)
 ballast run --lend -o open-mpi.json -- mpirun.openmpi -np 4 --map-by core --bind-to core skew.openmpi "${work[@]}" fixed >open-mpi.txt
 ballast run --lend -o hydra.json -- mpirun.mpich -np 4 skew.mpich "${work[@]}" moving >hydra.txt
 unset OMP_PLACES

@@ -44,7 +44,7 @@ steps=(steps.openmpi 30 100000)
 ballast run -o around.json -- srun -n 4 --ntasks-per-node 2 "${steps[@]}" >around.txt 2>around.err
 srun -n 4 --ntasks-per-node 2 ballast run -o inside.json -- "${steps[@]}" >inside.txt 2>inside.err
 ballast run -o mpirun.json -- mpirun.openmpi -np 4 --map-by ppr:2:node --bind-to none "${steps[@]}" >mpirun.txt 2>mpirun.err
-ballast run --lend -o lent.json -- srun -n 4 --ntasks-per-node 2 skew.openmpi 2 2000000 70 2 moving >lent.txt 2>lent.err
+OMP_NUM_THREADS=4 ballast run --lend -o lent.json -- srun -n 4 --ntasks-per-node 2 skew.openmpi 6 2000000 70 2 moving >lent.txt 2>lent.err
 JOB
 setpriv --reuid ann --regid ann --init-groups sbatch --nodes 2 --exclusive job.sh
 while [ -n "$(squeue --noheader)" ]; do sleep 2; done

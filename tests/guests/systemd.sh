@@ -11,7 +11,7 @@ if [ "${1-}" = --jobs ]; then
     # An MPI that only ann can read, in the home directories that the unit hides.
     install -D -o ann -m 400 /usr/lib/x86_64-linux-gnu/libmpi.so.40 -t /home/ann/lib
     ann LD_LIBRARY_PATH=/home/ann/lib ballast run -o private.json -- mpirun.openmpi -np 2 steps.openmpi 40 100000 >private.txt
-    ann ballast run --lend -o lent.json -- mpirun.openmpi -np 2 --mca mpi_yield_when_idle 0 skew.openmpi 2 2000000 90 1 fixed
+    ann OMP_NUM_THREADS=2 ballast run --lend -o lent.json -- mpirun.openmpi -np 2 --mca mpi_yield_when_idle 0 skew.openmpi 4 2000000 90 1 fixed
     # shellcheck disable=SC2016
     ann sh -c 'ballast mask set $$ 3 --enforcer cpuset && cat /proc/$$/cgroup' >fenced.txt
     curl --silent --fail http://127.0.0.1:9756/metrics >metrics.txt

@@ -29,6 +29,7 @@ use std::{
         mpsc,
     },
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 /// The usual time between two steps.
@@ -157,9 +158,11 @@ impl Pilot {
         ended: &[Pid],
         expected: impl Fn(&Identity) -> bool,
     ) -> Vec<Option<Steering>> {
-        if !ended.is_empty()
-            && let Ok(flights) = self.flights.try_lock()
-        {
+        // A step that is under way is waited for, unless it is caught on the journal.
+        let attempt = |_| {
+            self.flights.try_lock().inspect_err(|_| thread::sleep(Duration::from_millis(1))).ok()
+        };
+        if let Some(flights) = (0..if ended.is_empty() { 0 } else { 200 }).find_map(attempt) {
             self.report(&flights);
         }
         let mut riders = lock(&self.riders);

@@ -29,9 +29,10 @@ impl std::ops::Add for Shared {
 }
 
 /// Of the time that `ranks` lent to measured processes, the share that they borrowed themselves.
+/// The two are read at different moments, and this also makes them agree.
 pub(super) fn share_inside(ranks: &[Rank]) -> f64 {
     let lent = ranks.iter().filter_map(|rank| Some(rank.lending()?.lent_ns)).sum();
-    ranks.iter().map(Rank::borrowed_ns).sum::<Nanos>().share_of(lent).min(1.0)
+    ranks.iter().map(Rank::borrowed_ns).sum::<Nanos>().share_of(lent)
 }
 
 /// The times of a rank that has lent. `inside` is its world's [`share_inside`].
@@ -46,7 +47,7 @@ pub(super) fn times(rank: &Rank, inside: f64) -> Option<Times> {
         if rank.group.is_some() { ran.useful_ns } else { ran.useful_ns + hosted - borrowed_ns }
             .min(owned);
     let unknown_ns = ran.unknown_ns.min(owned - useful_ns);
-    let lent_ns = lending.lent_ns + lending.lent_to_jobs_ns;
+    let lent_ns = lending.lent_ns.max(hosted) + lending.lent_to_jobs_ns;
     Some(Times {
         split: Split { useful_ns, mpi_ns: owned - useful_ns - unknown_ns, unknown_ns },
         // A thread that is never seen in MPI is no caller, so only callers are in doubt.

@@ -166,11 +166,9 @@ impl Session {
             // The period that is under way can judge a change only if most of it is still to come.
             self.is_settled = lapse >= PERIOD || lapse < PERIOD.scaled(0.25);
         }
-        tracing::trace!(
-            "{phase:?}, with {:?} on {:?}",
-            teams.iter().map(|it| &it.workers).collect_vec(),
-            self.layout
-        );
+        if is_new || was_out != self.is_out {
+            tracing::debug!("{phase:?}: {:?}", self.layout);
+        }
 
         self.has_moved |= has_spares || self.borrower.is_some();
         for (member, now) in self.members.iter_mut().zip(masks).filter(|_| self.has_moved) {

@@ -42,6 +42,9 @@ pub const INTERVAL: Nanos = Nanos(950_000);
 const TURN: Nanos = Nanos(15_000);
 /// After a waiter that yields has missed a turn, it is given its turns for this long.
 const FORCED: Nanos = Nanos::millis(5);
+/// On a machine where its own work is slow, an usher still takes only one part in so many of its CPU.
+const REST: f64 = 10.0;
+const LONGEST_PAUSE: Nanos = Nanos::millis(20);
 const MAX_CUTS: u32 = 4;
 /// A thread that lost the CPU to the usher less than this long ago was interrupted by this wake-up.
 const MOMENT: Nanos = Nanos(100_000);
@@ -148,7 +151,7 @@ impl Usher {
                 self.owner.visited.fetch_add(away.0, Relaxed);
             }
             if desk.waiter != Pid(0) {
-                waited += (now - looked).min(INTERVAL);
+                waited += (now - looked).min(LONGEST_PAUSE);
             }
             if desk.waiter != Pid(0) || desk.displaced != before.displaced {
                 last_wait = now;
@@ -160,7 +163,8 @@ impl Usher {
             (before, looked) = (desk, now);
             // A waiter that yields rings when it loses the CPU. One that has it needs nobody.
             if self.trial.is_some() || is_out || needs_help && now - last_wait < WARM {
-                self.pause_until(now + INTERVAL, is_out, stop);
+                let rest = (kernel::now() - now).scaled(REST).min(LONGEST_PAUSE);
+                self.pause_until(now + INTERVAL.max(rest), is_out, stop);
             } else {
                 self.listen(if needs_help { Bell::SEEN } else { Bell::DISPLACED }, None, stop);
                 last_wait = kernel::now();
