@@ -22,6 +22,8 @@ impl Bell {
     pub const DISPLACED: Self = Self(3);
     /// That, or any other sight of a waiter.
     pub const SEEN: Self = Self(4);
+    /// That, or a working thread of the owner that loses the CPU.
+    pub const OUSTED: Self = Self(5);
 }
 
 /// One CPU. It fills a cache line.
@@ -49,21 +51,26 @@ pub struct Desk {
 
 impl Desk {
     /// Takes note of what a thread of the owner is doing. `next` is who takes the CPU from it, if
-    /// anybody does. Says whether to ring the bell.
+    /// anybody does: zero if it goes to sleep. Says whether to ring the bell.
     #[inline(always)]
     pub fn sight(&mut self, tid: Pid, waits: bool, next: Option<Pid>, now: Nanos) -> bool {
         if !waits {
             if self.waiter == tid {
                 (self.waiter, self.left) = Default::default();
             }
-            return false;
+            let is_ousted = next.is_some_and(|next| next != Pid(0) && next != self.usher);
+            return self.ring_if(is_ousted && self.bell == Bell::OUSTED);
         }
         (self.waiter, self.left) = (tid, if next.is_some() { now } else { Nanos::ZERO });
         if next == Some(self.usher) {
             self.interrupted = now;
             return false;
         }
-        let rings = self.bell >= if next.is_some() { Bell::DISPLACED } else { Bell::SEEN };
+        self.ring_if(self.bell >= if next.is_some() { Bell::DISPLACED } else { Bell::SEEN })
+    }
+
+    #[inline(always)]
+    fn ring_if(&mut self, rings: bool) -> bool {
         if rings {
             self.bell = Bell::OFF;
         }
@@ -85,10 +92,7 @@ impl Desk {
             let (previous, wants_cpu) = previous();
             if previous == self.usher { self.bell == Bell::SEATED } else { wants_cpu }
         };
-        if rings {
-            self.bell = Bell::OFF;
-        }
-        rings
+        self.ring_if(rings)
     }
 }
 

@@ -185,7 +185,7 @@ impl Setting<'_> {
                 steward.commit(None)?;
             }
         }
-        let lines = self.lines(&mut steward, &pids);
+        let lines = self.lines(&mut steward, &pids, matches!(order, Order::Set { .. }));
         Ok(Outcome { lines, notes: std::mem::take(&mut steward.notes) })
     }
 
@@ -193,8 +193,9 @@ impl Setting<'_> {
         let target = Target::open(pid)?;
         let owner = target.user()?;
         ensure!(self.may_steer(owner), "process {pid} is not yours: it belongs to user {owner}");
-        target.origin();
-        Ok(Arc::new(target))
+        let known = self.journal.read()?.dossiers.remove(&pid).filter(|it| it.id == target.id);
+        let origin = known.map_or_else(|| target.origin().clone(), |it| it.origin);
+        Ok(Arc::new(target.coming_from(&origin)))
     }
 
     fn set(
@@ -277,7 +278,8 @@ impl Setting<'_> {
         steward.commit(None)
     }
 
-    fn lines(&self, steward: &mut Steward, pids: &[Pid]) -> Vec<Line> {
+    /// `was_read` says that the masks have just been read back.
+    fn lines(&self, steward: &mut Steward, pids: &[Pid], was_read: bool) -> Vec<Line> {
         let grants = steward.state.table.grants();
         let owned =
             grants.iter().filter_map(|(cpu, word)| Some((word.owner()?, *cpu))).into_group_map();
@@ -294,11 +296,13 @@ impl Setting<'_> {
                 program: target.name.clone(),
                 job: identity.map(|it| it.job()),
                 rank: identity.map(|it| it.seat.rank),
-                mask: match target.masks().values().collect::<CpuSet>() {
-                    _ if dossier.loan.is_some() => tenant.lent.clone().unwrap_or(tenant.mask()),
-                    // Pinned threads may be too few for all of it.
-                    now if tenant.is_steered() && now.is_subset(&tenant.mask()) => tenant.mask(),
-                    now => now,
+                mask: if dossier.loan.is_some() {
+                    tenant.lent.clone().unwrap_or(tenant.mask())
+                } else {
+                    // Pinned threads may be too few for all of a mask.
+                    let now = (!was_read).then(|| target.masks().values().collect::<CpuSet>());
+                    now.filter(|now| !(tenant.is_steered() && now.is_subset(&tenant.mask())))
+                        .unwrap_or(tenant.mask())
                 },
                 owns: owned.get(&pid).into_iter().flatten().copied().collect(),
                 start: tenant.start.clone(),

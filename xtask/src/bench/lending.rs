@@ -2,7 +2,7 @@
 
 use super::{
     Bench, field, quote, row,
-    statistics::{median, slowdowns, speedup, spread},
+    statistics::{median, plain, slowdowns, speedup, spread},
 };
 use anyhow::{Context, Result};
 use std::time::Duration;
@@ -185,7 +185,7 @@ pub(super) fn polling(bench: &Bench) -> Result<()> {
                 .collect::<Result<Vec<_>>>()?;
             row(
                 &format!("{mpi:?}: message noticed, {what}"),
-                &spread(&times, "ms"),
+                &plain(&times, "ms"),
                 "",
                 "at most 1 ms",
             );
@@ -218,7 +218,7 @@ pub(super) fn borrow(bench: &Bench) -> Result<()> {
         }
         row(
             &format!("{mpi:?} {arguments}: wait borrowed"),
-            &spread(&shares, "%"),
+            &plain(&shares, "%"),
             "",
             "at least 80%",
         );

@@ -1,6 +1,6 @@
 //! How long it takes to move a process, and to plan a placement.
 
-use super::{Bench, quote, row, statistics::spread};
+use super::{Bench, quote, row, statistics::plain};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use std::{
@@ -22,7 +22,7 @@ fn timed(bench: &Bench, mut work: impl FnMut(u32) -> Result<()>) -> Result<Strin
         let start = Instant::now();
         work(round).map(|()| start.elapsed().as_secs_f64() * 1e3)
     });
-    Ok(spread(&times.collect::<Result<Vec<_>>>()?, "ms"))
+    Ok(plain(&times.collect::<Result<Vec<_>>>()?, "ms"))
 }
 
 /// The agent replies once it has read every thread's new mask back.
@@ -49,7 +49,7 @@ pub(super) fn all(bench: &Bench) -> Result<()> {
     site.start_agent()?;
     let crowd = quote(&Mpi::OpenMpi.build("crowd.c", "-pthread")?);
     for (threads, target) in [(64, "at most 1 ms"), (1024, "")] {
-        site.start(&format!("exec {crowd} {threads} nap >{threads}.pid"))?;
+        site.start(&format!("{crowd} {threads} nap >{threads}.pid"))?;
         let pid: u32 = eventually("the threads", || {
             bench.shell.read_file(format!("{threads}.pid")).ok()?.trim().parse().ok()
         })?;

@@ -32,7 +32,12 @@ pub(super) fn slowdowns(observed: &[f64], bare: &[f64]) -> Vec<f64> {
 /// How many times faster each run was than the bare run beside it, as "median [low, high]".
 pub(super) fn speedup(times: &[f64], bare: &[f64]) -> String {
     let ratios: Vec<_> = bare.iter().zip(times).map(|(bare, time)| bare / time).collect();
-    spread(&ratios, "").replace('+', "").trim().into()
+    plain(&ratios, "").trim().into()
+}
+
+/// The same as [`spread`], for values that have no sign.
+pub(super) fn plain(values: &[f64], unit: &str) -> String {
+    spread(values, unit).replace('+', "")
 }
 
 /// "median [low, high] unit", or a dash if nothing was measured.

@@ -166,11 +166,16 @@ impl Usher {
                 let rest = (kernel::now() - now).scaled(REST).min(LONGEST_PAUSE);
                 self.pause_until(now + INTERVAL.max(rest), is_out, stop);
             } else {
-                self.listen(if needs_help { Bell::SEEN } else { Bell::DISPLACED }, None, stop);
+                let bell = if needs_help { Bell::SEEN } else { Bell::DISPLACED };
+                self.listen(if self.has_meek_visitors() { Bell::OUSTED } else { bell }, None, stop);
                 last_wait = kernel::now();
             }
         }
         self.end_lease();
+    }
+
+    fn has_meek_visitors(&self) -> bool {
+        self.visitors.as_ref().is_some_and(|it| it.is_meek)
     }
 
     /// Sleeps until `bell` rings, and says whether it did.
@@ -184,15 +189,19 @@ impl Usher {
     }
 
     /// Even the idle class is owed a few microseconds, and the scheduler would pay them with all
-    /// the time up to the next interrupt. So if a lowered waiter gets the CPU ahead of a guest, the
-    /// bell cuts in.
+    /// the time up to the next interrupt. So if a lowered waiter gets the CPU ahead of a guest, or a
+    /// meek visitor ahead of the owner, the bell cuts in.
     fn pause_until(&mut self, end: Nanos, has_guest: bool, stop: &EventFd) {
-        let mut bell = if has_guest { Bell::SEATED } else { Bell::OVERTAKING };
-        for _ in 0..if self.lease.is_some() { MAX_CUTS } else { 0 } {
+        for cut in 0..MAX_CUTS {
+            let bell = match self.lease {
+                Some(_) if has_guest || cut > 0 => Bell::SEATED,
+                Some(_) => Bell::OVERTAKING,
+                None if self.has_meek_visitors() => Bell::OUSTED,
+                None => break,
+            };
             if !self.listen(bell, Some(end), stop) {
                 return;
             }
-            bell = Bell::SEATED;
         }
         thread::sleep((end - kernel::now()).into());
     }

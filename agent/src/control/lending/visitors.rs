@@ -57,7 +57,8 @@ struct Hall {
 /// The threads of one job that borrows.
 pub struct Visitors {
     hall: Mutex<Hall>,
-    is_meek: bool,
+    /// Whether the job has no CPUs of its own.
+    pub is_meek: bool,
     /// Where the two jobs are in different scheduling groups: the lender's weight, which is down
     /// during visits, and a meek borrower's, which is down between them.
     weights: [Option<Lever>; 2],
