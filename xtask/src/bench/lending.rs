@@ -18,12 +18,11 @@ pub(super) const TABLE: [Case; 5] = [
     ("500 2000 90 4 fixed", "1.63", "1.30"),
     ("100 10000 50 4 fixed", "0.98", "0.97"),
 ];
-pub(super) const BEYOND: [Case; 5] = [
+pub(super) const BEYOND: [Case; 4] = [
+    ("100 100000 90 10 fixed", "", ""),
     ("200 7000 65 3 fixed", "", ""),
-    ("6 300000 25 40 moving", "", ""),
     ("300 4000 75 2 moving", "", ""),
     ("3000 400 85 1 fixed", "", ""),
-    ("8 200000 52 25 fixed", "", ""),
 ];
 
 const LEND: &str = "ballast run --lend -o record.json --";

@@ -48,7 +48,8 @@ const LONGEST_PAUSE: Nanos = Nanos::millis(20);
 const MAX_CUTS: u32 = 4;
 /// A thread that lost the CPU to the usher less than this long ago was interrupted by this wake-up.
 const MOMENT: Nanos = Nanos(100_000);
-/// Nothing announces that a thread begins to spin. So the usher keeps looking for this long after one did.
+/// Nothing announces that a thread begins to spin. So where guests come, the usher keeps looking for
+/// this long after one did. Elsewhere the samples are soon enough.
 const WARM: Nanos = Nanos::millis(120);
 
 /// The rank that lends a CPU.
@@ -142,7 +143,7 @@ struct Usher {
 impl Usher {
     fn work(mut self, (stopping, stop): &(AtomicBool, EventFd)) {
         let (mut before, mut looked) = (self.desk.read(), kernel::now());
-        let (mut last_wait, mut waited) = (looked, Nanos::ZERO);
+        let (mut last_wait, mut last_guest, mut waited) = (looked, looked, Nanos::ZERO);
         let needs_help = !self.owner.yields || self.visitors.is_some();
         while !stopping.load(Relaxed) {
             let (desk, now) = (self.desk.read(), kernel::now());
@@ -156,13 +157,17 @@ impl Usher {
             if desk.waiter != Pid(0) || desk.displaced != before.displaced {
                 last_wait = now;
             }
+            if desk.lent != before.lent {
+                last_guest = now;
+            }
             self.trial.take_if(|trial| !trial.hear(waited, now));
             let was_interrupted = desk.left == desk.interrupted && now - desk.left < MOMENT;
             let is_out = desk.left != Nanos::ZERO && !was_interrupted;
             self.attend(&desk, &before, is_out, needs_help);
             (before, looked) = (desk, now);
             // A waiter that yields rings when it loses the CPU. One that has it needs nobody.
-            if self.trial.is_some() || is_out || needs_help && now - last_wait < WARM {
+            let is_warm = !self.owner.yields && now - last_guest < WARM && now - last_wait < WARM;
+            if self.trial.is_some() || is_out || self.lease.is_some() || is_warm {
                 let rest = (kernel::now() - now).scaled(REST).min(LONGEST_PAUSE);
                 self.pause_until(now + INTERVAL.max(rest), is_out, stop);
             } else {
