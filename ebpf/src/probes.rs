@@ -54,7 +54,7 @@ pub fn word_in_slot(calls: &Calls) -> u64 {
 #[uprobe]
 fn call_begins(context: ProbeContext) -> u32 {
     let now = task::now();
-    let Some(mut measured) = probed_thread() else { return 0 };
+    let Some(measured) = probed_thread() else { return 0 };
     let (ip, slot) = position(&context);
     let site = Site { ip, slot, returns_to: task::user_word(slot).unwrap_or(0) };
     let calls = &mut measured.thread.calls;

@@ -122,7 +122,7 @@ fn clients_that_misbehave_are_cut_off_and_others_are_served() {
         drop(stream.write_all(bytes).and_then(|()| stream.read_to_end(&mut reply)));
         String::from_utf8_lossy(&reply).into_owned()
     };
-    assert!(reply(connect(), b"\xff\xff\xff\xff").contains("past the limit of 4096"));
+    assert!(reply(connect(), b"\xff\xff\xff\xff").contains("past the limit of 16384"));
     assert!(reply(connect(), b"\0\0\0\x02{]").contains("refused"));
     assert!(
         reply(connect(), b"\0\0\0\x1a{\"protocol\":9,\"request\":0}")

@@ -138,7 +138,7 @@ fn doctor_says_what_works_and_how_to_fix_the_rest() {
     let scratch = Scratch::new();
     assert_eq!(
         scratch.succeed("ballast doctor").lines().filter(|line| line.starts_with("ok ")).count(),
-        7
+        8
     );
     let finished = scratch.run(&format!("{} ballast doctor", as_nobody(&scratch)));
     assert_eq!(finished.status, 1);

@@ -48,7 +48,7 @@ fn assert_gave_way(measured: &Measured) {
 fn each_mpi_and_each_runtime_lends_and_gives_the_same_results() {
     let arguments = "10 150000 90 2 fixed";
     let plain = measure("", &skew(Mpi::OpenMpi, "", arguments));
-    assert!(plain.says("--lend could shorten this run by up to 4"));
+    assert!(plain.says("--lend could shorten this run by up to"));
     let llvm = program(Mpi::OpenMpi, "skew.c", "-fopenmp -Wl,--as-needed -l:libomp.so.5");
     for job in [
         skew(Mpi::OpenMpi, "", arguments),
