@@ -24,8 +24,9 @@ const MACHINE: &str = "-accel tcg,thread=multi -cpu Nehalem -nodefaults -nic non
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
 /// The kernel patches its own code through a short-lived `int3`, as it does to turn a tracepoint on.
 /// If one of QEMU's threads translates the code just then, it can keep the `int3` for good, and the
-/// kernel panics at an address that holds none. Only this fault of the emulator earns another boot.
-const STALE_BREAKPOINT: &str = " int3: 0000 [#1]";
+/// kernel panics at an address that holds none. An emulated CPU can also lock up. Only these earn
+/// another boot, and a fault that comes every time still fails.
+const MACHINE_FAULTS: [&str; 2] = [" int3: 0000 [#1]", "BUG: soft lockup"];
 const BOOTS: u32 = 4;
 
 /// What to boot.
@@ -45,8 +46,8 @@ impl Guest<'_> {
         let given = shell.read_dir(self.exchange)?;
         for _ in 1..BOOTS {
             match self.boot(script) {
-                Err(error) if error.to_string().contains(STALE_BREAKPOINT) => {
-                    eprintln!("QEMU ran a breakpoint that the kernel had removed: booting again");
+                Err(error) if MACHINE_FAULTS.iter().any(|it| error.to_string().contains(it)) => {
+                    eprintln!("Booting again, since the guest's kernel stopped: {error}");
                     let left = shell.read_dir(self.exchange)?.into_iter();
                     left.filter(|it| !given.contains(it))
                         .try_for_each(|it| shell.remove_path(it))?;
@@ -109,7 +110,7 @@ impl Guest<'_> {
         qemu.arg("-kernel").arg(kernel.join("vmlinuz")).arg("-initrd").arg(initrd);
         qemu.args([
             "-append",
-            "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off",
+            "console=ttyS0 quiet loglevel=3 panic=-1 softlockup_panic=1 mitigations=off",
             "-serial",
         ]);
         match self.limit {
