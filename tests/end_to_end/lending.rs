@@ -127,10 +127,29 @@ fn loans_are_undone_when_run_freezes_or_is_killed() {
         kill -CONT $run; is_lent
         kill -KILL $run; is_undone
         kill -0 $heavy $light
+        room=$(grep -o 'ballast-lend-.*' /proc/$heavy/cgroup)
         becomes "" eval "ballast mask list | grep lends"
         kill $heavy $light
-        becomes "" find /sys/fs/cgroup -name 'ballast-lend-*'"#),
+        becomes "" find /sys/fs/cgroup -name $room"#),
     );
+}
+
+#[test]
+fn no_cgroup_stays_when_the_journal_is_deleted_or_the_guard_is_killed() {
+    let start = lending("ballast run --lend --")
+        + r#"is_lent
+        room=$(find /sys/fs/cgroup -name "$(grep -o 'ballast-lend-.*' /proc/$heavy/cgroup)")
+        "#;
+    Scratch::new().check(&format!(
+        r#"{start} kill -KILL $run $(pgrep ballast-guard) $heavy $light
+        becomes "" cat $room/cgroup.procs
+        touch -d '2 minutes ago' $room; abandoned=$room
+        rm -r no-agent.journal
+        {start} [ ! -e $abandoned ]
+        kill -KILL $run; is_undone
+        rm -r no-agent.journal
+        becomes "" ls -d $room"#
+    ));
 }
 
 #[test]

@@ -9,10 +9,14 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use procfs::process::Process;
 use serde::{Deserialize, Serialize};
-use std::fs;
+use std::{fs, time::Duration};
 
 /// A group in a kernel that budgets real-time work gets this many microseconds a second, for turns.
 const URGENT_BUDGET: u32 = 50_000;
+
+const ROOM: &str = "ballast-lend-";
+/// A room is entered as soon as it is made, so one that is empty at this age has been abandoned.
+const ABANDONED: Duration = Duration::from_mins(1);
 
 /// The groups that a process is scheduled in.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,16 +80,35 @@ impl Room {
         let root = Cgroup::of(&target.process, "cpu").filter(|it| it.lineage().count() == 1);
         let root = root.filter(|it| !it.unified || it.lists("cgroup.subtree_control", "cpu"));
         let root = root.context("each is in a session of its own, and no cpu cgroup can be made: set kernel.sched_autogroup_enabled=0")?;
-        Ok(Self(root.child(&format!("ballast-lend-{name}"))))
+        Ok(Self(root.child(&format!("{ROOM}{name}"))))
     }
 
     /// Makes it if need be, and moves `target` in.
     pub fn enter(&self, target: &Target) -> Result<()> {
+        if !self.0.path.exists() {
+            self.remove_abandoned();
+        }
         self.0.make()?;
         if self.0.has("cpu.rt_runtime_us") {
             self.0.write("cpu.rt_runtime_us", URGENT_BUDGET)?;
         }
         self.0.take(target)
+    }
+
+    /// A guard that is killed with its job leaves the room, and the real-time budget that it holds.
+    /// The kernel refuses to remove one that is in use.
+    fn remove_abandoned(&self) {
+        let is_old = |it: &Cgroup| {
+            let made = fs::metadata(&it.path).and_then(|it| it.modified());
+            made.is_ok_and(|made| made.elapsed().is_ok_and(|age| age > ABANDONED))
+        };
+        let is_room = |it: &Cgroup| {
+            it.path.file_name().is_some_and(|it| it.display().to_string().starts_with(ROOM))
+        };
+        let root = Cgroup { path: self.0.path.with_file_name(""), ..self.0 };
+        for room in root.children().filter(is_room).filter(is_old) {
+            drop(fs::remove_dir(room.path));
+        }
     }
 
     /// Moves `target` out, if it is there.

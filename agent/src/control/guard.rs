@@ -137,6 +137,9 @@ pub fn run(root: &Path) -> Result<()> {
     }
     // Somebody has deleted the journal.
     guard.undo_loans(|_| true);
+    for room in guard.view.state.dossiers.values().filter_map(|it| it.room.as_ref()) {
+        drop(room.remove());
+    }
     Ok(())
 }
 
