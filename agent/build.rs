@@ -3,7 +3,7 @@
 //! `aya-build` would need nightly Rust or `RUSTC_BOOTSTRAP` in the user's environment, and either
 //! breaks a plain `cargo install`. Here the variable is set for the inner build alone.
 
-use std::{env, path::Path, process::Command};
+use std::{env, fs, path::Path, process::Command};
 
 fn main() {
     for input in ["../ebpf", "../common", "../Cargo.toml"] {
@@ -34,18 +34,22 @@ fn build() -> Result<(), String> {
     // Without the last flag, every copy of a structure becomes a loop over its bytes.
     let link = ["-Clink-arg=--btf", "-Clink-arg=--disable-expand-memcpy-in-order"];
     let flags = [&arch, "-Cdebuginfo=2", "-Ctarget-cpu=v3", link[0], link[1]];
-    let built = Command::new(variable("CARGO")?)
-        .args(["build", "--package=ballast-ebpf", "--profile=bpf", "-Zbuild-std=core"])
-        .args(["--target=bpfel-unknown-none", "--target-dir", &target_dir])
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .env_remove("RUSTC_WORKSPACE_WRAPPER")
-        .output()
-        .map_err(|error| format!("cannot run cargo: {error}"))?;
-    // Cargo shows this only when a build script exits with a failure.
-    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    println!(
-        "cargo::rustc-env=BALLAST_EBPF={target_dir}/bpfel-unknown-none/bpf/libballast_ebpf.so"
-    );
+    for (object, features) in [("BALLAST_EBPF", ""), ("BALLAST_SCHEDULER", "scheduler")] {
+        let built = Command::new(variable("CARGO")?)
+            .args(["build", "--package=ballast-ebpf", "--profile=bpf", "-Zbuild-std=core"])
+            .args(["--target=bpfel-unknown-none", "--target-dir", &target_dir])
+            .args(["--features", features])
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+            .env_remove("RUSTC_WORKSPACE_WRAPPER")
+            .output()
+            .map_err(|error| format!("cannot run cargo: {error}"))?;
+        // Cargo shows this only when a build script exits with a failure.
+        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+        let copy = format!("{target_dir}/{object}");
+        fs::copy(format!("{target_dir}/bpfel-unknown-none/bpf/libballast_ebpf.so"), &copy)
+            .map_err(|error| format!("cannot write {copy}: {error}"))?;
+        println!("cargo::rustc-env={object}={copy}");
+    }
     Ok(())
 }

@@ -12,6 +12,7 @@ pub mod desk;
 pub mod event;
 pub mod ownership;
 pub mod pop;
+pub mod scheduler;
 pub mod settings;
 pub mod thread;
 pub mod units;

@@ -7,15 +7,15 @@ use crate::units::{Nanos, Pid};
 use bytemuck::{Pod, Zeroable};
 
 macro_rules! offsets {
-    ($($field:ident = $structure:literal . $($member:literal)|+;)*) => {
+    ($name:ident: $($field:ident = $structure:literal . $($member:literal)|+;)*) => {
         /// Byte offsets of kernel fields.
         #[derive(Clone, Copy, Debug, Pod, Zeroable)]
         #[repr(C)]
-        pub struct Offsets {
+        pub struct $name {
             $(#[doc = concat!("In `", $structure, "`:", $(" `", $member, "`"),+)] pub $field: u32,)*
         }
 
-        impl Offsets {
+        impl $name {
             /// Fills in each offset from `find`, which gets the name of a structure and the names
             /// that the member has had.
             pub fn resolve<E>(find: impl Fn(&str, &[&str]) -> Result<u32, E>) -> Result<Self, E> {
@@ -26,6 +26,7 @@ macro_rules! offsets {
 }
 
 offsets! {
+    Offsets:
     task_state = "task_struct"."__state" | "state";
     task_flags = "task_struct"."flags";
     task_stack = "task_struct"."stack";
@@ -74,6 +75,32 @@ pub struct Settings {
     pub maple_root: u32,
     /// The agent itself.
     pub agent: Pid,
+}
+
+offsets! {
+    SchedulerOffsets:
+    task_scx = "task_struct"."scx";
+    task_prio = "task_struct"."prio";
+    task_cpus = "task_struct"."cpus_ptr";
+    scx_weight = "sched_ext_entity"."weight";
+    scx_slice = "sched_ext_entity"."slice";
+    scx_vtime = "sched_ext_entity"."dsq_vtime";
+    exit_kind = "scx_exit_info"."kind";
+    exit_code = "scx_exit_info"."exit_code";
+    exit_reason = "scx_exit_info"."reason";
+    exit_message = "scx_exit_info"."msg";
+}
+
+/// What the scheduler needs beside the [`Settings`].
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SchedulerSettings {
+    /// Where the kernel keeps things.
+    pub offsets: SchedulerOffsets,
+    /// One more than the highest number that a CPU can have.
+    pub cpus: u32,
+    /// Not zero if the kernel keeps a share of each CPU for `sched_ext` from real-time tasks.
+    pub has_server: u32,
 }
 
 /// How one CPU is sampled.

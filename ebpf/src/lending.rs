@@ -3,12 +3,12 @@
 use crate::{
     maps::{self, BELLS, DESKS},
     measured::Measured,
-    task,
+    stack,
 };
 use aya_ebpf::{EbpfContext, helpers::generated::bpf_get_smp_processor_id};
 use ballast_common::{
     activity::Activity,
-    desk::{Desk, moves_data},
+    desk::Desk,
     units::{Cpu, KernelPid, Nanos, Pid},
 };
 
@@ -20,10 +20,12 @@ pub fn desk() -> Option<&'static mut Desk> {
     maps::value(DESKS.get_ptr_mut(cpu)).filter(|desk| desk.owner != KernelPid(0))
 }
 
-/// This CPU's desk, if the thread is one of its owner's that call MPI.
+/// This CPU's desk, if it has an usher, and the thread is one of its owner's that call MPI.
 #[inline(always)]
 pub fn desk_of(measured: &Measured) -> Option<&'static mut Desk> {
-    desk().filter(|desk| desk.owner == measured.key.tgid && measured.thread.saw_entry != 0)
+    desk().filter(|desk| {
+        desk.owner == measured.key.tgid && desk.usher != Pid(0) && measured.thread.saw_entry != 0
+    })
 }
 
 /// Notes what the current thread is doing, and says whether to ring the bell.
@@ -38,7 +40,7 @@ pub fn sight(
     let Some(desk) = desk_of(measured) else { return false };
     // A stack that cannot be read is no news.
     let waits = activity == Activity::UNKNOWN && desk.waiter == measured.thread.tid
-        || activity.is_mpi() && !moves_data(task::user_word(ip).unwrap_or(0), task::system_call());
+        || stack::polls(activity, ip);
     desk.sight(measured.thread.tid, waits, next, now)
 }
 

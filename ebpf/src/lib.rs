@@ -9,23 +9,35 @@
 //! | `lending` | none: `clock` calls it on CPUs that are lent |
 //! | `probes` | uprobes on MPI's entry points and exits |
 //!
-//! Everything here must pass the verifier of Linux 5.10: no `bpf_loop`, task storage or cookies.
+//! All of those must pass the verifier of Linux 5.10: no `bpf_loop`, task storage or cookies. So the
+//! `sched_ext` scheduler is an object of its own, which the feature `scheduler` builds in their place.
 
 #![no_std]
+#![cfg_attr(feature = "scheduler", feature(core_intrinsics))]
+#![cfg_attr(feature = "scheduler", expect(internal_features, reason = "BPF has no other atomics"))]
+#![cfg_attr(feature = "scheduler", allow(dead_code, reason = "it uses a part of what is shared"))]
 #![expect(unsafe_code, reason = "kernel helpers and map values are raw")]
 #![expect(clippy::inline_always, reason = "a BPF call passes five words at most, and returns one")]
 #![allow(missing_docs, unreachable_pub, reason = "aya's macros make undocumented public items")]
-#![expect(clippy::needless_pass_by_value, reason = "aya passes contexts by value")]
+#![allow(clippy::needless_pass_by_value, reason = "aya passes contexts by value")]
 
-mod clock;
-mod code;
-mod lending;
-mod life;
 mod maps;
-mod measured;
-mod probes;
 mod stack;
 mod task;
+
+cfg_select! {
+    feature = "scheduler" => {
+        mod scheduler;
+    }
+    _ => {
+        mod clock;
+        mod code;
+        mod lending;
+        mod life;
+        mod measured;
+        mod probes;
+    }
+}
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

@@ -27,12 +27,15 @@ pub const NO_REPLACE: u64 = BPF_NOEXIST as u64;
 #[unsafe(no_mangle)]
 pub static SETTINGS: MaybeUninit<Settings> = MaybeUninit::zeroed();
 
-/// Reads one field of the settings.
+/// Reads one field of the settings, or of other settings that are named first.
 macro_rules! setting {
     ($($field:ident).+) => {
+        $crate::maps::setting!($crate::maps::SETTINGS => $($field).+)
+    };
+    ($settings:path => $($field:ident).+) => {
         // SAFETY: the loader fills in the settings; the volatile read keeps the compiler from
         // assuming the zeroes above.
-        unsafe { (&raw const (*$crate::maps::SETTINGS.as_ptr()).$($field).+).read_volatile() }
+        unsafe { (&raw const (*$settings.as_ptr()).$($field).+).read_volatile() }
     };
 }
 pub(crate) use setting;

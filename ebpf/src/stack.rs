@@ -6,6 +6,8 @@ use crate::{
 };
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use ballast_common::{
+    activity::Activity,
+    desk::moves_data,
     units::KernelPid,
     unwind::{Frame, Layout, MAX_FRAMES, Registers, Row, Rule, Span, Walk, search},
 };
@@ -63,6 +65,12 @@ pub fn find(layout: &Layout, address: u64) -> Option<Frame> {
 fn find_row(span: &Span, address: u64) -> Option<Row> {
     let row = |index| TABLES.get(index).map(|word| bytemuck::cast::<u64, Row>(*word));
     row(search(span.first_row, span.rows, |index| Some(u64::from(row(index)?.address) <= address))?)
+}
+
+/// Whether the current thread, whose stack shows `activity` at `ip`, waits in MPI.
+#[inline(always)]
+pub fn polls(activity: Activity, ip: u64) -> bool {
+    activity.is_mpi() && !moves_data(task::user_word(ip).unwrap_or(0), task::system_call())
 }
 
 /// Walks the current thread's stack.

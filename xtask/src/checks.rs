@@ -39,9 +39,11 @@ fn lint(shell: &Shell) -> Result<()> {
         "-Zbuild-std=core",
     ];
     let own_target = xtask::target().join("bpf-lint");
-    cmd!(shell, "cargo clippy --locked {bpf...} --target-dir {own_target} -- -D warnings")
-        .env("RUSTC_BOOTSTRAP", "1")
-        .run()?;
+    for features in ["", "scheduler"] {
+        cmd!(shell, "cargo clippy --locked {bpf...} --features {features} --target-dir {own_target} -- -D warnings")
+            .env("RUSTC_BOOTSTRAP", "1")
+            .run()?;
+    }
 
     // The C, C++ and Fortran programs are also compiled with warnings denied.
     let python = setup::python_tools()?;

@@ -24,6 +24,8 @@ pub enum Kernel {
     /// Debian 13's
     #[value(name = "6.12")]
     V6_12,
+    /// The oldest in Debian 13's backports, where `sched_ext` is first turned on
+    OldestBackport,
     /// The newest in Debian 13's backports
     Newest,
 }
@@ -34,13 +36,14 @@ impl Kernel {
             Self::V5_10 => "bullseye",
             Self::V6_1 => "bookworm",
             Self::V6_12 => "trixie",
-            Self::Newest => "trixie-backports",
+            Self::OldestBackport | Self::Newest => "trixie-backports",
         }
     }
 
     /// The directory that holds `vmlinuz`, and `modules/` named in the order in which they load.
     pub fn directory(self) -> Result<PathBuf> {
-        Ok(cache()?.join("kernels").join(self.suite()))
+        let which = if matches!(self, Self::OldestBackport) { "-oldest" } else { "" };
+        Ok(cache()?.join("kernels").join(format!("{}{which}", self.suite())))
     }
 
     /// Installs QEMU and downloads the kernel, unless they are there.
@@ -62,9 +65,18 @@ impl Kernel {
             shell.cmd(tool).args(lists.options()).arg("-oDir::State::status=/dev/null").quiet()
         };
         // `linux-image-amd64` names the current image, which newer suites split into two packages.
-        let depends = apt("apt-cache")
-            .args(["depends", "--important", "--recurse", "linux-image-amd64"])
-            .read()?;
+        let mut image = "linux-image-amd64".to_owned();
+        if matches!(self, Self::OldestBackport) {
+            let all = apt("apt-cache").args(["pkgnames", "linux-image-"]).read()?;
+            all.lines()
+                .filter_map(|it| Some((version(it)?, it)))
+                .min()
+                .context("there are no kernels")?
+                .1
+                .clone_into(&mut image);
+        }
+        let depends =
+            apt("apt-cache").args(["depends", "--important", "--recurse", &image]).read()?;
         let is_part = |name: &&str| {
             let mut versions = ["image", "binary", "modules"]
                 .iter()
@@ -86,6 +98,15 @@ impl Kernel {
         shell.write_file(directory.join("wanted"), MODULES.join(" "))?;
         Ok(shell.copy_file(image, directory.join("vmlinuz"))?)
     }
+}
+
+/// The version of a plain image, such as `linux-image-6.16.3+deb13-amd64`.
+fn version(package: &str) -> Option<Vec<u32>> {
+    let release = package
+        .strip_prefix("linux-image-")?
+        .strip_suffix("-amd64")
+        .filter(|it| !it.contains('-'))?;
+    release.split('+').next()?.split('.').map(|number| number.parse().ok()).collect()
 }
 
 fn find(shell: &Shell, pattern: &str) -> Result<Option<String>> {

@@ -8,8 +8,10 @@ use std::{
     sync::{LazyLock, Mutex, PoisonError},
 };
 
-/// Lets root run MPI, keeps it on loopback, and keeps libraries from starting threads.
-pub const ENVIRONMENT: [(&str, &str); 9] = [
+/// Lets root run MPI, keeps it on loopback, and keeps libraries from starting threads, and leaves the
+/// machine's scheduler alone.
+pub const ENVIRONMENT: [(&str, &str); 10] = [
+    ("BALLAST_SCHEDULER", "stock"),
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ("OMPI_MCA_oob_tcp_if_include", "lo"),

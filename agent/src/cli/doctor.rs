@@ -9,6 +9,7 @@ use crate::{
         probe_cost,
         programs::Programs,
         sched::{Class, SELF},
+        sched_ext,
     },
     serve::{
         client,
@@ -130,6 +131,23 @@ fn try_features(findings: &mut Findings, programs: &Programs, own: Pid) {
 
     let fix = "See RLIMIT_RTPRIO and cpu.rt_runtime_us. Until then, --lend declines.";
     findings.show("Lending", try_lending(), fix);
+
+    // Most kernels lack it, and lending works without it.
+    if let Err(absence) = sched_ext::require() {
+        return anstream::println!(
+            "--  {:<20}{absence}, so --lend uses the stock scheduler",
+            "sched_ext"
+        );
+    }
+    let accepted = programs.sched_ext.prepare().map(|()| match sched_ext::require_vacancy() {
+        Ok(()) => "the kernel accepts Ballast's scheduler".into(),
+        Err(rival) => format!("the kernel accepts Ballast's scheduler, but {rival}"),
+    });
+    findings.show(
+        "sched_ext",
+        accepted,
+        "Ballast's scheduler needs Linux 6.16 or later. Until then, --lend uses the stock one.",
+    );
 }
 
 fn try_lending() -> Result<String> {

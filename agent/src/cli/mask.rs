@@ -127,8 +127,12 @@ fn table(lines: &[Line]) -> String {
     let rows = lines.iter().sorted_by_key(|it| (&it.job, it.rank, it.pid)).map(|line| {
         let held = line.enforcer.map(|it| format!("{it:?}, was {}", line.start).to_lowercase());
         let lost = (!line.lost.is_empty()).then(|| format!("{} stolen", line.lost));
-        let flags =
-            [(line.lends, "lends"), (line.borrows, "borrows")].into_iter().filter(|it| it.0);
+        let flags = [
+            (line.lends, if line.in_kernel { "lends by sched_ext" } else { "lends" }),
+            (line.borrows, "borrows"),
+        ]
+        .into_iter()
+        .filter(|it| it.0);
         row([
             &line.pid.to_string(),
             &or_dash(plain(line.job.as_deref().unwrap_or_default(), 40)),

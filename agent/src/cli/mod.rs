@@ -20,6 +20,7 @@ use crate::{
         guard,
         order::{Order, Outcome},
     },
+    discover::identity::Scheduler,
     record::{self, merge::merge},
     report::{jobs, prometheus, words::count},
     serve::{self, client, config::Source, wire::Request},
@@ -81,6 +82,8 @@ enum Command {
         state: String,
         /// Its id, as `ballast jobs` shows it
         job: String,
+        #[command(flatten)]
+        scheduler: steer::SchedulerArg,
     },
     /// Look after a journal, for as long as it holds anything
     #[command(hide = true)]
@@ -138,8 +141,8 @@ fn list_jobs(last: usize, json: bool) -> Result<()> {
     output::print(text.as_bytes(), std::io::stdout().lock())
 }
 
-fn lend(job: String, on: bool) -> Result<()> {
-    let Outcome { lines, .. } = client::ask(&Request::Steer(Order::Lend { job, on }))?;
+fn lend(job: String, on: bool, scheduler: Scheduler) -> Result<()> {
+    let Outcome { lines, .. } = client::ask(&Request::Steer(Order::Lend { job, on, scheduler }))?;
     let text = format!(
         "Lending is {} for {} on this node.\n",
         if on { "on" } else { "off" },
@@ -175,7 +178,7 @@ pub fn main() -> ExitCode {
         Command::Report(args) => report(&args),
         Command::Jobs { last, json } => list_jobs(last, json),
         Command::Mask(command) => mask::mask(command),
-        Command::Lend { state, job } => lend(job, state == "on"),
+        Command::Lend { state, job, scheduler } => lend(job, state == "on", scheduler.scheduler),
         Command::Guard { journal, once } => {
             if once {
                 guard::sweep(&journal)

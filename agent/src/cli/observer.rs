@@ -4,12 +4,13 @@ use super::{cluster::Cluster, mask, signals::Signals};
 use crate::{
     control::{
         journal::Journal,
+        lending::Consent,
         order::{Order, Outcome},
         pilot::Pilot,
         reading::Reading,
         target::Target,
     },
-    discover::identity::{RunTag, Wishes},
+    discover::identity::{RunTag, Scheduler, Wishes},
     engine::{Engine, Options},
     kernel::{self, features},
     measure::{rate::FULL_BUDGET, workshop::Treatment, worlds},
@@ -64,7 +65,12 @@ impl Choice {
             answer => answer?.filter(|welcome| welcome.watches_caller),
         };
         let steers = wishes.steer() || borrows;
-        let needs = [(wishes.exact, Permission::Probes), (steers, Permission::Steering)];
+        let in_kernel = wishes.scheduler == Scheduler::SchedExt;
+        let needs = [
+            (wishes.exact, Permission::Probes),
+            (steers, Permission::Steering),
+            (in_kernel, Permission::SchedExt),
+        ];
         // The agent goes by the user that the ranks run as.
         let lacking = welcome.as_ref().map(|it| {
             needs.into_iter().find(|(needed, permission)| {
@@ -79,6 +85,7 @@ impl Choice {
             None => {}
         }
         ensure!(!borrows, "--borrow needs the agent, or root");
+        ensure!(!in_kernel, "sched_ext needs the agent, or root");
         if steers && !wishes.exact && !wishes.rebalance {
             return Ok(Self::Unprivileged);
         }
@@ -87,16 +94,17 @@ impl Choice {
 
     pub(super) fn start(self, wishes: &Wishes) -> Result<Observer> {
         let (journal, wishes) = (Journal::beside(&client::socket())?, wishes.clone());
-        let may_share = Box::new(|uid| uid == 0);
+        // An engine of its own has root's privilege, whoever the job runs as.
+        let consent = Consent { sharing: Box::new(|uid| uid == 0), sched_ext: Box::new(|_| true) };
         match self {
             Self::Agent => return Ok(Observer::Agent),
             Self::Elsewhere => return Ok(Observer::Elsewhere),
             Self::Unprivileged => {
-                return Ok(Observer::Unprivileged(Pilot::start(journal, None, may_share)?, wishes));
+                return Ok(Observer::Unprivileged(Pilot::start(journal, None, consent)?, wishes));
             }
             Self::Embedded => {}
         }
-        let exact = wishes.exact;
+        let (exact, scheduler) = (wishes.exact, wishes.lend.then_some(wishes.scheduler));
         let treatment = Treatment {
             exact,
             holds: wishes.place.is_some(),
@@ -111,10 +119,16 @@ impl Choice {
             policy: Box::new(move |_| treatment.clone()),
             wishes: Box::new(move |_| Ok(wishes.clone())),
             journal,
-            may_share,
+            consent,
         })?;
         if exact {
             engine.workshop.probe_cost()?;
+        }
+        match scheduler {
+            Some(Scheduler::SchedExt) => engine.prepare_scheduler()?,
+            // The report says why, if it is then not used.
+            Some(Scheduler::Auto) => drop(engine.prepare_scheduler()),
+            Some(Scheduler::Stock) | None => {}
         }
         Ok(Observer::Embedded(Box::new(engine)))
     }

@@ -9,8 +9,11 @@ use crate::{
         target::{YIELD, asks_for_pins},
         topology::Topology,
     },
-    discover::identity::{RunTag, Wishes},
-    kernel::sched::{self, SELF},
+    discover::identity::{RunTag, Scheduler, Wishes},
+    kernel::{
+        sched::{self, SELF},
+        sched_ext,
+    },
 };
 use anyhow::{Context, Result};
 use clap::{Args, value_parser};
@@ -20,6 +23,13 @@ use itertools::Itertools;
 const SPARES_EACH: u32 = 3;
 
 #[derive(Args)]
+pub(super) struct SchedulerArg {
+    /// The scheduler to lend with
+    #[arg(long, value_enum, default_value_t, env = "BALLAST_SCHEDULER", value_name = "NAME")]
+    pub(super) scheduler: Scheduler,
+}
+
+#[derive(Args)]
 pub(super) struct SteerArgs {
     /// Let ranks' spare threads, and jobs that borrow, run on the CPUs of ranks that wait in MPI
     #[arg(long)]
@@ -27,6 +37,8 @@ pub(super) struct SteerArgs {
     /// Add N OpenMP threads to each rank [default: three for each of its own, up to the other ranks' CPUs]
     #[arg(long, requires = "lend", value_name = "N", value_parser = value_parser!(u32).range(0..=2048))]
     spare_threads: Option<u32>,
+    #[command(flatten)]
+    scheduler: SchedulerArg,
     /// Run the command on the waiting time of a job that lends, beside any CPUs of its own
     #[arg(long, conflicts_with = "lend")]
     pub(super) borrow: bool,
@@ -50,7 +62,14 @@ pub(super) struct Preparation {
 
 impl SteerArgs {
     pub(super) fn wishes(&self, exact: bool) -> Wishes {
-        Wishes { exact, lend: self.lend, rebalance: self.rebalance, place: self.place.clone() }
+        let scheduler = if self.lend { self.scheduler.scheduler } else { Scheduler::default() };
+        Wishes {
+            exact,
+            lend: self.lend,
+            scheduler,
+            rebalance: self.rebalance,
+            place: self.place.clone(),
+        }
     }
 
     /// Fails if the job cannot be placed as it asks. `traits` looks at its programs, and `is_helped`
@@ -69,6 +88,9 @@ impl SteerArgs {
         }
         if let Some(given) = &self.place {
             preparation.place(given, launch).context("--place")?;
+        }
+        if preparation.wishes.scheduler == Scheduler::SchedExt && launch.is_local() {
+            sched_ext::require().context("--scheduler")?;
         }
         if self.lend {
             let cpus = u32::try_from(sched::affinity(SELF)?.len())?;

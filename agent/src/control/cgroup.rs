@@ -62,6 +62,28 @@ impl Cgroup {
         (is_inside && cgroup.has("cgroup.procs")).then_some(cgroup)
     }
 
+    /// Some cgroup that has processes and a CPU quota.
+    pub fn with_quota() -> Option<Self> {
+        let roots = [("", true), ("cpu", false)]
+            .map(|(below, unified)| Self { path: Path::new(ROOT).join(below), unified });
+        let mut next = roots.into_iter().filter(|it| it.has("cgroup.procs")).collect::<Vec<_>>();
+        while let Some(cgroup) = next.pop() {
+            let (file, none) =
+                if cgroup.unified { ("cpu.max", "max") } else { ("cpu.cfs_quota_us", "-1") };
+            if !cgroup.has(file) || cgroup.lists(file, none) {
+                next.extend(cgroup.children());
+            } else if cgroup.is_populated() {
+                return Some(cgroup);
+            }
+        }
+        None
+    }
+
+    fn is_populated(&self) -> bool {
+        self.read("cgroup.procs").is_some_and(|it| !it.is_empty())
+            || self.children().any(|it| it.is_populated())
+    }
+
     /// Whether it has this file.
     pub fn has(&self, file: &str) -> bool {
         self.path.join(file).exists()

@@ -9,7 +9,7 @@ use super::{
     table::Tenant,
     target::{Origin, ProcessId, Target},
 };
-use crate::cpus::CpuSet;
+use crate::{cpus::CpuSet, discover::identity::Scheduler};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +60,8 @@ pub struct Dossier {
     pub loan: Option<Loan>,
     /// What its owner last said about lending.
     pub lends: Option<bool>,
+    /// And about the scheduler to lend with.
+    pub scheduler: Option<Scheduler>,
     /// Whether it and its descendants ask for other jobs' waiting time.
     pub borrows: bool,
 }
@@ -77,12 +79,25 @@ impl Dossier {
         let start: CpuSet = pins.values().collect();
         ensure!(!start.is_empty(), "process {} has ended", target.id.pid);
         pins.retain(|_, pin| *pin != start);
-        let (applied, fence, room, reservation, loan, lends, borrows) = Default::default();
+        let (applied, fence, room, reservation, loan, lends, scheduler, borrows) =
+            Default::default();
         let (id, uid, mut origin) = (target.id, target.user()?, target.origin().clone());
         // A launcher that has the whole cpuset follows it, if it grows.
         origin.launcher.take_if(|it| cpuset.is_subset(&(&*it | &start)));
-        let dossier =
-            Self { id, uid, origin, pins, applied, fence, room, reservation, loan, lends, borrows };
+        let dossier = Self {
+            id,
+            uid,
+            origin,
+            pins,
+            applied,
+            fence,
+            room,
+            reservation,
+            loan,
+            lends,
+            scheduler,
+            borrows,
+        };
         let bound = dossier.within(cpuset, &start);
         Ok((dossier, Tenant::new(start, bound)))
     }
@@ -112,6 +127,7 @@ impl Dossier {
     pub fn with_wishes_of(self, earlier: &Self) -> Self {
         Self {
             lends: earlier.lends,
+            scheduler: earlier.scheduler,
             origin: earlier.origin.clone(),
             borrows: earlier.borrows,
             room: earlier.room.clone(),

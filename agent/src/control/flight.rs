@@ -2,7 +2,7 @@
 
 use super::{
     journal::View,
-    lending::{Means, Session, terms},
+    lending::{Means, Session, in_kernel, terms},
     order::Rank,
     reading::Reading,
     rebalance::Rebalancing,
@@ -10,12 +10,20 @@ use super::{
 };
 use crate::{
     cpus::CpuSet,
-    kernel,
+    discover::identity::Scheduler,
+    kernel::{
+        self,
+        sched_ext::{Ejection, Reign},
+    },
+    lock,
     record::{Lending, Steering},
 };
 use ballast_common::units::{Nanos, Pid};
 use itertools::Itertools;
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 /// When one rank ends, the others are likely about to.
 const AFTER_A_LOSS: Nanos = Nanos::millis(500);
@@ -29,6 +37,8 @@ pub struct Crew<'a> {
     pub readings: Vec<&'a Reading>,
     /// Whether they are to lend.
     pub lends: bool,
+    /// With which scheduler.
+    pub scheduler: Scheduler,
     /// Whether they are to be rebalanced.
     pub rebalances: bool,
 }
@@ -45,6 +55,10 @@ struct Occasion {
 #[derive(Default)]
 pub struct Flight {
     occasion: Option<Occasion>,
+    /// The wish that the scheduler was last chosen for, while it lends.
+    chosen: Option<Scheduler>,
+    /// Held for as long as it lends by `sched_ext`.
+    reign: Option<Arc<Reign>>,
     /// Its lending, while that lasts.
     pub session: Option<Session>,
     /// What each rank lent in earlier sessions.
@@ -72,10 +86,12 @@ impl Flight {
                     || !rank.target.origin().binds
                     || !rank.target.has_gnu_open_mp()
             });
+        self.choose_scheduler(means, crew);
         if !is_ready && crew.lends {
             let new =
                 ranks.iter().filter(|rank| self.enrolled.insert(rank.identity.pid)).collect_vec();
-            terms::enrol(means, &new).unwrap_or_else(|error| tracing::debug!("{error:#}"));
+            terms::enrol(means, &new, means.help(self.reign.is_some()))
+                .unwrap_or_else(|error| tracing::debug!("{error:#}"));
         }
         let expected = ranks[0].identity.seat.local.map_or(0, |local| local.ranks as usize);
         self.has_begun |= is_ready && ranks.len() >= expected;
@@ -89,6 +105,36 @@ impl Flight {
             self.lend(means, view, crew, all);
         } else {
             self.end_session(means);
+        }
+    }
+
+    /// Follows the owner's wish, and falls back if the kernel has ejected the scheduler.
+    fn choose_scheduler(&mut self, means: &Means, Crew { ranks, lends, scheduler, .. }: &Crew) {
+        if let Some(Ejection { reason, is_routine }) =
+            self.reign.as_ref().and_then(|it| it.ejection())
+        {
+            self.end_session(means);
+            self.reign = None;
+            if is_routine {
+                tracing::info!("loading the scheduler again: {reason}");
+                self.chosen = None;
+            } else {
+                means.sched_ext.iter().for_each(|it| *lock(&it.ejected) = Some(kernel::now()));
+                self.note(ranks, format!("the stock scheduler took over, since the kernel ejected sched_ext: {reason}"));
+            }
+        }
+        let wish = lends.then_some(*scheduler);
+        if std::mem::replace(&mut self.chosen, wish) != wish {
+            self.end_session(means);
+            let reign =
+                wish.map_or(Ok(None), |wish| in_kernel::reign(means, ranks[0].identity.uid, wish));
+            self.reign = reign.unwrap_or_else(|error| {
+                self.note(
+                    ranks,
+                    format!("lending is by the stock scheduler, and not sched_ext: {error:#}"),
+                );
+                None
+            });
         }
     }
 
@@ -108,7 +154,7 @@ impl Flight {
             if kernel::now() < self.resumes || ranks.iter().any(|rank| rank.target.is_ending()) {
                 return;
             }
-            match Session::begin(means, ranks, all, occasion.borrower) {
+            match Session::begin(means, ranks, all, occasion.borrower, self.reign.clone()) {
                 Ok((session, refusal)) => {
                     self.session = Some(session);
                     if let Some(refusal) = refusal {

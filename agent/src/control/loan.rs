@@ -25,6 +25,8 @@ pub struct Loan {
     pub special: Vec<Pid>,
     /// The weights and cpusets that may be changed, in the order in which they are.
     pub levers: Vec<Lever>,
+    /// Whether `sched_ext` does the lending.
+    pub in_kernel: bool,
 }
 
 impl Loan {
@@ -34,7 +36,7 @@ impl Loan {
         let is_special = |tid: &Pid| Class::of(*tid).is_ok_and(|class| class != Class::NORMAL);
         let special = masks.keys().copied().filter(is_special).collect();
         let children = target.children();
-        Self { engine, masks, children, special, levers }
+        Self { engine, masks, children, special, levers, in_kernel: false }
     }
 
     /// The masks that the threads which are there `now` would have without the loan.

@@ -11,7 +11,11 @@ use super::{
     table::Conflict,
     target::Target,
 };
-use crate::{cpus::CpuSet, discover::identity::Identity, record::user_and_job};
+use crate::{
+    cpus::CpuSet,
+    discover::identity::{Identity, Scheduler},
+    record::user_and_job,
+};
 use anyhow::{Context, Result, bail, ensure};
 use ballast_common::units::{Pid, RankId};
 use itertools::Itertools;
@@ -52,6 +56,8 @@ pub enum Order {
         job: String,
         /// Which.
         on: bool,
+        /// The scheduler to lend with.
+        scheduler: Scheduler,
     },
     /// A process and its descendants ask for other jobs' waiting time.
     Borrow(Pid),
@@ -91,6 +97,8 @@ pub struct Line {
     pub enforcer: Option<Enforcer>,
     /// Whether it lends its waiting time.
     pub lends: bool,
+    /// Whether `sched_ext` does that.
+    pub in_kernel: bool,
     /// Whether it asks for other jobs'.
     pub borrows: bool,
 }
@@ -173,10 +181,12 @@ impl Setting<'_> {
                 let policy = policy.parse().map_err(anyhow::Error::msg)?;
                 self.place_job(&mut steward, &pids, &policy)?;
             }
-            Order::Lend { job, on } => {
+            Order::Lend { job, on, scheduler } => {
                 pids = self.enter_job(&mut steward, job)?;
                 for pid in &pids {
-                    steward.entry(*pid).into_iter().for_each(|(it, _)| it.lends = Some(*on));
+                    steward.entry(*pid).into_iter().for_each(|(it, _)| {
+                        (it.lends, it.scheduler) = (Some(*on), Some(*scheduler));
+                    });
                 }
                 steward.commit(None)?;
             }
@@ -309,6 +319,7 @@ impl Setting<'_> {
                 lost: tenant.lost.clone(),
                 enforcer: tenant.is_steered().then_some(enforcer),
                 lends: tenant.lent.is_some(),
+                in_kernel: dossier.loan.as_ref().is_some_and(|it| it.in_kernel),
                 borrows: dossier.borrows,
             })
         };

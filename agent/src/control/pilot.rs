@@ -4,7 +4,7 @@
 use super::{
     flight::{Crew, Flight},
     journal::{Journal, View},
-    lending::{Means, Session},
+    lending::{Consent, Means, Session},
     order::Rank,
     pulse::Pulse,
     reading::Reading,
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     discover::identity::{Identity, Wishes},
-    kernel::{self, desks::Desks},
+    kernel::{self, programs::Programs},
     lock,
     record::Steering,
 };
@@ -66,13 +66,15 @@ impl Pilot {
     /// Starts its thread, which sleeps until there is something to steer.
     pub fn start(
         journal: Journal,
-        desks: Option<Arc<Desks>>,
-        may_share: Box<dyn Fn(u32) -> bool + Send + Sync>,
+        programs: Option<&Programs>,
+        consent: Consent,
     ) -> Result<Arc<Self>> {
         let ((alarm, stirs), (riders, flights, seating, is_flying, thread)) =
             (mpsc::sync_channel(4), Default::default());
         let engine = Target::open(Pid(std::process::id()))?.id;
-        let means = Means { journal, engine, desks, alarm, may_share };
+        let (desks, sched_ext) =
+            programs.map(|it| (Arc::clone(&it.desks), Arc::clone(&it.sched_ext))).unzip();
+        let means = Means { journal, engine, desks, alarm, sched_ext, consent };
         let pilot = Arc::new(Self { means, riders, flights, seating, is_flying, thread });
         let own = Arc::clone(&pilot);
         *lock(&pilot.thread) =
@@ -196,7 +198,7 @@ impl Pilot {
                 }
             }
             if stirred == Some(false) {
-                return;
+                return flights.clear();
             }
             let (is_busy, took) = kernel::cost_of(|| self.step(flights, &mut view, &mut pulse));
             // Threads are born in bursts, of which only the first is announced.
@@ -225,18 +227,20 @@ impl Pilot {
             .iter()
             .sorted_by_key(|it| it.0.identity.seat.rank)
             .into_group_map_by(|it| key(&it.0));
-        let choice =
-            |rank: &Rank| view.state.dossiers.get(&rank.identity.pid).and_then(|it| it.lends);
+        let dossier = |rank: &Rank| view.state.dossiers.get(&rank.identity.pid);
+        let choice = |rank: &Rank| dossier(rank).and_then(|it| it.lends);
         let crews = worlds.into_iter().map(|(key, riders)| {
             // Of a rank and a script around it that holds an MPI too, the rank came later.
             let seats =
                 riders.into_iter().rev().unique_by(|it| it.0.identity.seat.rank).collect_vec();
             let (ranks, readings) = seats.iter().rev().map(|it| (it.0.clone(), &*it.2)).unzip();
             let lends = seats.iter().any(|(rank, wishes, _)| choice(rank).unwrap_or(wishes.lend));
-            (
-                key,
-                Crew { ranks, readings, lends, rebalances: seats.iter().any(|it| it.1.rebalance) },
-            )
+            let scheduler = seats
+                .iter()
+                .find_map(|it| dossier(&it.0)?.scheduler)
+                .unwrap_or(seats[0].1.scheduler);
+            let rebalances = seats.iter().any(|it| it.1.rebalance);
+            (key, Crew { ranks, readings, lends, scheduler, rebalances })
         });
         // A world whose lending was turned off keeps its accounts.
         let crews: HashMap<_, _> = crews

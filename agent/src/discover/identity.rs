@@ -11,9 +11,24 @@ use anyhow::Result;
 use ballast_common::units::{Cpu, KernelPid, Pid};
 use nix::unistd::User;
 use procfs::process::Process;
+use serde::{Deserialize, Serialize};
 use std::io::Read;
 
 const MAX_COMMAND_BYTES: u64 = 1024;
+
+/// The scheduler that a job is to lend with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Scheduler {
+    /// The second of these where it is available and allowed, and else the first
+    #[default]
+    Auto,
+    /// The kernel's own, steered through affinity and priorities
+    Stock,
+    /// Ballast's, which schedules the whole node meanwhile
+    #[value(name = "sched_ext", alias = "sched-ext")]
+    SchedExt,
+}
 
 /// What a `ballast run` asks to be done with its ranks, beyond sampling them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,6 +37,8 @@ pub struct Wishes {
     pub exact: bool,
     /// Lend their waiting time.
     pub lend: bool,
+    /// The scheduler for that.
+    pub scheduler: Scheduler,
     /// Move CPUs to the busier ones.
     pub rebalance: bool,
     /// Place them by this policy.
@@ -55,8 +72,14 @@ impl RunTag {
 
     /// The value of the variable. The policy comes last, since it may hold commas.
     pub fn value(&self) -> String {
-        let Wishes { exact, lend, rebalance, place } = &self.wishes;
-        let flags = [(exact, ",exact"), (lend, ",lend"), (rebalance, ",rebalance")];
+        let Wishes { exact, lend, scheduler, rebalance, place } = &self.wishes;
+        let flags = [
+            (exact, ",exact"),
+            (lend, ",lend"),
+            (rebalance, ",rebalance"),
+            (&(*scheduler == Scheduler::Stock), ",stock"),
+            (&(*scheduler == Scheduler::SchedExt), ",sched_ext"),
+        ];
         let flags = flags.into_iter().filter(|(on, _)| **on).map(|(_, word)| word);
         let place = place.iter().flat_map(|policy| [",place=", policy]);
         [self.id.as_str()].into_iter().chain(flags).chain(place).collect()
@@ -67,8 +90,15 @@ impl RunTag {
         let (words, place) =
             value.split_once(",place=").map_or((value, None), |(a, b)| (a, Some(b.into())));
         let (id, has) = (words.split(',').next()?, |flag| words.split(',').any(|it| it == flag));
-        let wishes =
-            Wishes { exact: has("exact"), lend: has("lend"), rebalance: has("rebalance"), place };
+        let named = [("stock", Scheduler::Stock), ("sched_ext", Scheduler::SchedExt)];
+        let scheduler = named.into_iter().find(|it| has(it.0)).unwrap_or_default().1;
+        let wishes = Wishes {
+            exact: has("exact"),
+            lend: has("lend"),
+            scheduler,
+            rebalance: has("rebalance"),
+            place,
+        };
         let plain = (1..=32).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_hexdigit());
         plain.then(|| Self { id: id.to_owned(), wishes })
     }

@@ -5,7 +5,7 @@ mod crew;
 pub mod registry;
 
 use crate::{
-    control::{journal::Journal, pilot::Pilot, reading::Reading},
+    control::{journal::Journal, lending::Consent, pilot::Pilot, reading::Reading},
     discover::{
         identity::{Identity, Wishes},
         launcher::ancestors,
@@ -53,8 +53,8 @@ pub struct Options {
     pub wishes: Hearing,
     /// Where steering is journalled.
     pub journal: Journal,
-    /// Whether a user may lend and borrow across users and cpusets.
-    pub may_share: Box<dyn Fn(u32) -> bool + Send + Sync>,
+    /// What the operator allows.
+    pub consent: Consent,
 }
 
 /// A running engine.
@@ -93,12 +93,12 @@ pub fn is_in_tree(process: &Process, root: Option<Pid>) -> bool {
 impl Engine {
     /// Loads the kernel programs, and starts to look for MPI in processes that get new code.
     pub fn start(options: Options) -> Result<Self> {
-        let Options { tree_root, processes, reading_interval, policy, wishes, journal, may_share } =
+        let Options { tree_root, processes, reading_interval, policy, wishes, journal, consent } =
             options;
         let programs = Programs::load(tree_root, processes)?;
         programs.prober.prepare(Probe::FinalizeCalled)?;
         programs.prober.prepare(Probe::InitReturns)?;
-        let pilot = Pilot::start(journal, Some(Arc::clone(&programs.desks)), may_share)?;
+        let pilot = Pilot::start(journal, Some(&programs), consent)?;
         let boarding = Arc::clone(&pilot);
         let herald = move |identity: &_, is_starting| {
             boarding.board(identity, wishes(identity), is_starting);
@@ -129,6 +129,11 @@ impl Engine {
             ended,
             problems,
         })
+    }
+
+    /// Has the verifier check the `sched_ext` scheduler now, so that starting it later is quick.
+    pub fn prepare_scheduler(&self) -> Result<()> {
+        self.programs.sched_ext.prepare()
     }
 
     /// Looks for MPI in the processes that are running already.

@@ -1,14 +1,18 @@
-//! Offsets of kernel fields, from the running kernel's BTF (Documentation/bpf/btf.rst).
+//! Offsets of kernel fields and types of kernel functions, from the running kernel's BTF (Documentation/bpf/btf.rst).
 //! aya parses the same file, but keeps the members of structures private.
 
 use anyhow::{Context, Result, bail};
-use std::collections::HashMap;
+use itertools::Itertools;
+use std::{cell::OnceCell, collections::HashMap};
 
 pub(super) const PATH: &str = "/sys/kernel/btf/vmlinux";
 
+const POINTER: u32 = 2;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
+const TYPEDEF: u32 = 8;
+const FUNCTION: u32 = 12;
 /// `volatile`, `const` and `restrict`.
 const QUALIFIERS: [u32; 3] = [9, 10, 11];
 
@@ -20,6 +24,8 @@ pub(super) struct Types<'a> {
     starts: Vec<usize>,
     /// Structures and enumerations by name.
     named: HashMap<&'a [u8], usize>,
+    /// Functions likewise. There are many, and only the scheduler needs them.
+    functions: OnceCell<HashMap<&'a [u8], usize>>,
 }
 
 impl<'a> Types<'a> {
@@ -29,8 +35,13 @@ impl<'a> Types<'a> {
         };
         let section = |at| data.get(header(1) + header(at)..)?.get(..header(at + 1));
         let (types, strings) = section(2).zip(section(4)).context("the BTF is cut short")?;
-        let mut all =
-            Self { words: types.as_chunks().0, strings, starts: vec![0], named: HashMap::new() };
+        let mut all = Self {
+            words: types.as_chunks().0,
+            strings,
+            starts: vec![0],
+            named: HashMap::new(),
+            functions: OnceCell::new(),
+        };
         let mut at = 0;
         while at < all.words.len() {
             all.starts.push(at);
@@ -86,6 +97,66 @@ impl<'a> Types<'a> {
                 self.member(inner(self.word(at + 2))?, wanted)
             }
             _ => None,
+        }
+    }
+
+    fn structure(&self, name: &str) -> Result<usize> {
+        self.named
+            .get(name.as_bytes())
+            .copied()
+            .with_context(|| format!("the kernel's BTF has no {name}"))
+    }
+
+    fn id(&self, at: usize) -> u32 {
+        // No type has the id 0, which stands for `void`.
+        u32::try_from(self.starts[1..].partition_point(|start| *start < at) + 1).unwrap_or(0)
+    }
+
+    /// A structure's id, and its size in bytes.
+    pub(super) fn id_and_size(&self, structure: &str) -> Result<(u32, u32)> {
+        self.structure(structure).map(|at| (self.id(at), self.word(at + 2)))
+    }
+
+    /// How many members of a structure come before `member`.
+    pub(super) fn position(&self, structure: &str, member: &str) -> Result<u32> {
+        let at = self.structure(structure)?;
+        let mut names = (0..self.kind_and_count(at).1).map(|i| self.name(at + 3 + 3 * i)).zip(0..);
+        let found = names.find(|(name, _)| *name == member.as_bytes());
+        Ok(found.with_context(|| format!("the kernel's BTF has no {structure}.{member}"))?.1)
+    }
+
+    /// A function's id, and its declaration: `void name(*structure, 64)`, with integers by their bits.
+    pub(super) fn function(&self, name: &str) -> Option<(u32, String)> {
+        let functions = self.functions.get_or_init(|| {
+            let all =
+                self.starts.iter().skip(1).filter(|at| self.kind_and_count(**at).0 == FUNCTION);
+            all.map(|at| (self.name(*at), *at)).collect()
+        });
+        let at = *functions.get(name.as_bytes())?;
+        let prototype = *self.starts.get(self.word(at + 2) as usize)?;
+        let mut parameters = (0..self.kind_and_count(prototype).1)
+            .map(|i| self.describe(self.word(prototype + 4 + 2 * i)));
+        Some((
+            self.id(at),
+            format!(
+                "{} {name}({})",
+                self.describe(self.word(prototype + 2)),
+                parameters.join(", ")
+            ),
+        ))
+    }
+
+    fn describe(&self, id: u32) -> String {
+        let Some(&at) = self.starts.get(id as usize).filter(|_| id != 0) else {
+            return "void".into();
+        };
+        match self.kind_and_count(at).0 {
+            POINTER => format!("*{}", self.describe(self.word(at + 2))),
+            STRUCT | UNION => String::from_utf8_lossy(self.name(at)).into_owned(),
+            kind if kind == TYPEDEF || QUALIFIERS.contains(&kind) => {
+                self.describe(self.word(at + 2))
+            }
+            _ => self.word(at + 2).saturating_mul(8).to_string(),
         }
     }
 

@@ -25,9 +25,14 @@ pub struct Desks {
 }
 
 /// One CPU's desk, which the kernel keeps until this is dropped.
-pub struct OpenDesk {
+pub struct KeptDesk {
     desks: Arc<Desks>,
     cpu: Cpu,
+}
+
+/// That, with its bell.
+pub struct OpenDesk {
+    desk: KeptDesk,
     bell: PerfEventArrayBuffer<MapData>,
 }
 
@@ -53,31 +58,43 @@ impl Desks {
         unsafe { self.slot(cpu).read_volatile() }
     }
 
-    /// Has the kernel keep a CPU's desk, for `owner` and the thread `usher`.
-    pub fn open(self: &Arc<Self>, cpu: Cpu, owner: KernelPid, usher: Pid) -> Result<OpenDesk> {
+    /// Has the kernel keep a CPU's desk, for `owner` and the thread `usher`. Without an usher, it
+    /// only counts the time that is lent.
+    pub fn keep(self: &Arc<Self>, cpu: Cpu, owner: KernelPid, usher: Pid) -> Result<KeptDesk> {
         ensure!(self.read(cpu).owner == KernelPid(0), "CPU {cpu} is lent already");
-        let bell = lock(&self.bells)
-            .open(cpu.0, Some(1))
-            .with_context(|| format!("cannot watch CPU {cpu}"))?;
         let mut desk = Desk::default();
         (desk.owner, desk.usher) = (owner, usher);
         // SAFETY: the slot is within the mapping, and the kernel writes only to desks with an owner.
         unsafe { self.slot(cpu).write_volatile(desk) };
-        Ok(OpenDesk { desks: Arc::clone(self), cpu, bell })
+        Ok(KeptDesk { desks: Arc::clone(self), cpu })
+    }
+
+    /// The same, with the bell.
+    pub fn open(self: &Arc<Self>, cpu: Cpu, owner: KernelPid, usher: Pid) -> Result<OpenDesk> {
+        let desk = self.keep(cpu, owner, usher)?;
+        let bell = lock(&self.bells).open(cpu.0, Some(1));
+        Ok(OpenDesk { desk, bell: bell.with_context(|| format!("cannot watch CPU {cpu}"))? })
+    }
+}
+
+impl KeptDesk {
+    /// The desk as it is now.
+    pub fn read(&self) -> Desk {
+        self.desks.read(self.cpu)
     }
 }
 
 impl OpenDesk {
     /// The desk as it is now.
     pub fn read(&self) -> Desk {
-        self.desks.read(self.cpu)
+        self.desk.read()
     }
 
     /// Says what the bell is to ring for, and forgets that it has rung.
     pub fn set_bell(&mut self, bell: Bell) {
         self.bell.for_each(|_| ());
         // SAFETY: the slot is within the mapping, and the field is one aligned word.
-        unsafe { (&raw mut (*self.desks.slot(self.cpu)).bell).write_volatile(bell) };
+        unsafe { (&raw mut (*self.desk.desks.slot(self.desk.cpu)).bell).write_volatile(bell) };
     }
 
     /// Readable when the bell has rung.
@@ -86,7 +103,7 @@ impl OpenDesk {
     }
 }
 
-impl Drop for OpenDesk {
+impl Drop for KeptDesk {
     fn drop(&mut self) {
         // SAFETY: as in `set_bell`.
         unsafe { (&raw mut (*self.desks.slot(self.cpu)).owner).write_volatile(KernelPid(0)) };

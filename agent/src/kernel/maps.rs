@@ -22,7 +22,7 @@ use std::{
     io,
     marker::PhantomData,
     ops::Range,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, Mutex},
 };
 
@@ -95,17 +95,20 @@ pub struct Table<K, V> {
 
 impl<K: Pod, V: Pod> Table<K, V> {
     fn new(ebpf: &Ebpf, name: &'static str) -> Result<Self> {
-        let data = map_data(ebpf, name)?;
-        let info = data.info()?;
+        Self::open(map_data(ebpf, name)?.fd().as_fd(), name)
+    }
+
+    pub(super) fn open(map: BorrowedFd, name: &'static str) -> Result<Self> {
+        let info = MapData::from_fd(map.try_clone_to_owned()?)?.info()?;
         let sizes = (info.key_size() as usize, info.value_size() as usize);
         ensure!(sizes == (size_of::<K>(), size_of::<V>()), "map {name} has another layout");
-        let fd = data.fd().as_fd().try_clone_to_owned()?;
+        let fd = map.try_clone_to_owned()?;
         Ok(Self { fd, name, capacity: info.max_entries(), entry: PhantomData })
     }
 
     /// Adds or replaces an entry.
     pub fn insert(&self, key: &K, value: &V) -> Result<()> {
-        // SAFETY: `new` checked the sizes.
+        // SAFETY: `open` checked the sizes.
         match unsafe { sys::map_store(self.fd.as_fd(), key, Some(value)) } {
             Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
                 bail!("map {} is full at {} entries", self.name, self.capacity)
@@ -114,15 +117,22 @@ impl<K: Pod, V: Pod> Table<K, V> {
         }
     }
 
+    /// An entry that is there.
+    pub fn get(&self, key: &K) -> Result<V> {
+        // SAFETY: `open` checked the sizes.
+        unsafe { sys::map_get(self.fd.as_fd(), key) }
+            .with_context(|| format!("cannot read map {}", self.name))
+    }
+
     /// Deletes an entry, if it is there.
     pub fn remove(&self, key: &K) {
-        // SAFETY: `new` checked the sizes.
+        // SAFETY: `open` checked the sizes.
         drop(unsafe { sys::map_store::<K, V>(self.fd.as_fd(), key, None) });
     }
 
     /// Calls `visit` with each entry. An entry that is being written may be torn.
     pub fn visit(&self, visit: impl FnMut(&K, &V)) -> Result<()> {
-        // SAFETY: `new` checked the sizes.
+        // SAFETY: `open` checked the sizes.
         unsafe { sys::map_visit(self.fd.as_fd(), visit) }
             .with_context(|| format!("cannot read map {}", self.name))
     }

@@ -2,7 +2,10 @@
 //!
 //! Nothing is pinned: when the agent dies, the kernel removes all of it.
 
-use super::{btf, desks::Desks, features, maps::Maps, sampler::Samplers, uprobes::Prober};
+use super::{
+    btf, desks::Desks, features, maps::Maps, sampler::Samplers, sched_ext::SchedExt,
+    uprobes::Prober,
+};
 use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf, EbpfLoader,
@@ -75,6 +78,8 @@ pub struct Programs {
     pub maps: Arc<Maps>,
     /// What they note of CPUs that are lent.
     pub desks: Arc<Desks>,
+    /// The scheduler, which is loaded only if it is needed.
+    pub sched_ext: Arc<SchedExt>,
     /// Attaches the uprobe programs.
     pub prober: Arc<Prober>,
     /// Attaches the sampling program.
@@ -112,6 +117,7 @@ impl Programs {
         let logger = EbpfLogger::init(&mut ebpf)?;
         Ok(Self {
             desks: Arc::new(Desks::new(&mut ebpf)?),
+            sched_ext: Arc::new(SchedExt::new(&ebpf, settings)?),
             ebpf,
             events,
             logger,

@@ -1,13 +1,10 @@
-//! The BPF and perf system calls, for what aya does not offer: batched map reads, `uprobe_multi`
-//! links, and perf events whose period changes.
+//! The BPF and perf system calls, for maps that many threads use, batched reads of them, and
+//! perf events whose period changes.
 
-use aya_obj::generated::{
-    bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type, perf_event_attr,
-};
+use aya_obj::generated::{bpf_attr, bpf_cmd, perf_event_attr};
 use ballast_common::units::{Cpu, Nanos, Pid};
 use bytemuck::Pod;
 use std::{
-    ffi::CStr,
     io,
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
     ptr,
@@ -33,22 +30,22 @@ pub(super) unsafe fn new_fd(result: libc::c_long) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-fn number(fd: BorrowedFd) -> u32 {
+pub(super) fn number(fd: BorrowedFd) -> u32 {
     fd.as_raw_fd().cast_unsigned()
 }
 
-fn count(length: usize) -> io::Result<u32> {
+pub(super) fn count(length: usize) -> io::Result<u32> {
     u32::try_from(length).map_err(io::Error::other)
 }
 
-fn blank() -> bpf_attr {
+pub(super) fn blank() -> bpf_attr {
     // SAFETY: the union holds only integers.
     unsafe { std::mem::zeroed() }
 }
 
 /// # Safety
 /// Every pointer in `attr` must be good for what `command` does through it.
-unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> libc::c_long {
+pub(super) unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> libc::c_long {
     // SAFETY: by this function's contract.
     unsafe { libc::syscall(libc::SYS_bpf, command as u32, attr, size_of::<bpf_attr>()) }
 }
@@ -57,7 +54,7 @@ unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> libc::c_long {
 ///
 /// # Safety
 /// The map's keys and values must have the sizes of `K` and `V`.
-pub(super) unsafe fn map_store<K, V>(
+pub(super) unsafe fn map_store<K, V: ?Sized>(
     map: BorrowedFd,
     key: &K,
     value: Option<&V>,
@@ -65,10 +62,32 @@ pub(super) unsafe fn map_store<K, V>(
     let mut attr = blank();
     attr.__bindgen_anon_2.map_fd = number(map);
     attr.__bindgen_anon_2.key = ptr::from_ref(key) as u64;
-    attr.__bindgen_anon_2.__bindgen_anon_1.value = value.map_or(0, |v| ptr::from_ref(v) as u64);
+    attr.__bindgen_anon_2.__bindgen_anon_1.value =
+        value.map_or(0, |v| ptr::from_ref(v).cast::<u8>() as u64);
     let command = value.map_or(bpf_cmd::BPF_MAP_DELETE_ELEM, |_| bpf_cmd::BPF_MAP_UPDATE_ELEM);
     // SAFETY: the kernel only reads the key and the value, whose sizes are right.
     check(unsafe { bpf(command, &mut attr) }).map(drop)
+}
+
+/// The value under `key`.
+///
+/// # Safety
+/// As for [`map_store`].
+pub(super) unsafe fn map_get<K, V: Pod>(map: BorrowedFd, key: &K) -> io::Result<V> {
+    let (mut attr, mut value) = (blank(), V::zeroed());
+    attr.__bindgen_anon_2.map_fd = number(map);
+    attr.__bindgen_anon_2.key = ptr::from_ref(key) as u64;
+    attr.__bindgen_anon_2.__bindgen_anon_1.value = &raw mut value as u64;
+    // SAFETY: the sizes are right, and any bytes make a `Pod`.
+    check(unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &mut attr) }).map(|_| value)
+}
+
+/// Makes a map read-only, so that the verifier takes its values for constants.
+pub(super) fn map_freeze(map: BorrowedFd) -> io::Result<()> {
+    let mut attr = blank();
+    attr.__bindgen_anon_2.map_fd = number(map);
+    // SAFETY: it holds no pointer.
+    check(unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, &mut attr) }).map(drop)
 }
 
 /// Calls `visit` with each entry of a map.
@@ -106,59 +125,6 @@ pub(super) unsafe fn map_visit<K: Pod, V: Pod>(
         }
         attr.batch.in_batch = &raw mut place as u64;
     }
-}
-
-/// Loads a uprobe program, for `uprobe_multi` links or for perf events. A refusal carries the end
-/// of the verifier's log.
-pub(super) fn load_uprobe(
-    instructions: &[bpf_insn],
-    license: &CStr,
-    multi: bool,
-) -> io::Result<OwnedFd> {
-    let load = |log: &mut [u8]| {
-        let mut attr = blank();
-        attr.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
-        attr.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
-        attr.__bindgen_anon_3.insn_cnt = count(instructions.len())?;
-        attr.__bindgen_anon_3.license = license.as_ptr() as u64;
-        if multi {
-            attr.__bindgen_anon_3.expected_attach_type =
-                bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
-        }
-        if !log.is_empty() {
-            attr.__bindgen_anon_3.log_level = 1;
-            attr.__bindgen_anon_3.log_buf = log.as_mut_ptr() as u64;
-            attr.__bindgen_anon_3.log_size = count(log.len())?;
-        }
-        // SAFETY: each pointer comes with its length, and the command returns a descriptor.
-        unsafe { new_fd(bpf(bpf_cmd::BPF_PROG_LOAD, &mut attr)) }
-    };
-    load(&mut []).map_err(|error| {
-        let mut log = vec![0; 16 << 20];
-        drop(load(&mut log));
-        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-        let lines: Vec<_> = log.lines().collect();
-        let end = lines[lines.len().saturating_sub(30)..].join("\n");
-        io::Error::new(error.kind(), format!("{error}\n{end}"))
-    })
-}
-
-/// Runs `program` at each of the `offsets` in the file at `path`, in process `pid` alone.
-pub(super) fn link_uprobes(
-    program: BorrowedFd,
-    path: &CStr,
-    offsets: &[u64],
-    pid: Pid,
-) -> io::Result<OwnedFd> {
-    let mut attr = blank();
-    attr.link_create.__bindgen_anon_1.prog_fd = number(program);
-    attr.link_create.attach_type = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
-    attr.link_create.__bindgen_anon_3.uprobe_multi.path = path.as_ptr() as u64;
-    attr.link_create.__bindgen_anon_3.uprobe_multi.offsets = offsets.as_ptr() as u64;
-    attr.link_create.__bindgen_anon_3.uprobe_multi.cnt = count(offsets.len())?;
-    attr.link_create.__bindgen_anon_3.uprobe_multi.pid = pid.0;
-    // SAFETY: the path is terminated, the offsets are counted, and the command returns a descriptor.
-    unsafe { new_fd(bpf(bpf_cmd::BPF_LINK_CREATE, &mut attr)) }
 }
 
 /// What makes a perf event fire.

@@ -2,9 +2,10 @@
 //!
 //! Removing a perf uprobe waits for RCU, about 0.1 s each, so probes always come in sets: a
 //! `uprobe_multi` link where the kernel has it, and otherwise one trace event with many probes.
-//! aya 0.14 can make neither, so these programs are relocated with `aya_obj` and loaded here.
+//! aya 0.14 can make neither, so these programs go through the [`loader`].
 
 use super::{
+    loader::{self, Code, Kind, links},
     maps::map_data,
     programs::{OBJECT, refused},
     sys::{self, Trigger},
@@ -12,7 +13,7 @@ use super::{
 };
 use anyhow::{Context, Result, anyhow};
 use aya::Ebpf;
-use aya_obj::{Object, generated::bpf_insn};
+use aya_obj::Object;
 use ballast_common::units::Pid;
 use std::{
     ffi::CString,
@@ -36,14 +37,13 @@ pub enum Probe {
 const NAMES: [&str; 4] = ["init_returns", "finalize_called", "call_begins", "call_ends"];
 
 struct Program {
-    instructions: Vec<bpf_insn>,
-    license: CString,
+    code: Code,
     loaded: OnceLock<Result<OwnedFd, String>>,
 }
 
 impl Program {
     fn load(&self, multi: bool) -> Result<BorrowedFd<'_>> {
-        let load = || sys::load_uprobe(&self.instructions, &self.license, multi);
+        let load = || self.code.load(Kind::uprobe(multi));
         let loaded = self.loaded.get_or_init(|| load().map_err(|error| error.to_string()));
         loaded.as_ref().map(AsFd::as_fd).map_err(|error| anyhow!("{error}"))
     }
@@ -66,19 +66,10 @@ pub struct Attachment {
 impl Prober {
     pub(super) fn new(ebpf: &Ebpf) -> Result<Self> {
         let mut object = Object::parse(OBJECT)?;
-        let definitions: Vec<_> = object.maps.drain().collect();
-        let maps = definitions.iter().map(|(name, definition)| {
-            Ok((name.as_str(), map_data(ebpf, name)?.fd().as_fd().as_raw_fd(), definition))
-        });
-        let sections = object.functions.keys().map(|(section, _)| *section).collect();
-        object.relocate_maps(maps.collect::<Result<Vec<_>>>()?.into_iter(), &sections)?;
-        object.relocate_calls(&sections)?;
-        let programs = NAMES.iter().map(|&name| {
-            let program =
-                object.programs.get(name).with_context(|| format!("no program {name}"))?;
-            let instructions = object.functions[&program.function_key()].instructions.clone();
-            Ok(Program { instructions, license: program.license.clone(), loaded: OnceLock::new() })
-        });
+        loader::relocate(&mut object, |name| Ok(map_data(ebpf, name)?.fd().as_fd()))?;
+        let programs = NAMES
+            .iter()
+            .map(|name| Ok(Program { code: Code::of(&object, name)?, loaded: OnceLock::new() }));
         let programs: Vec<_> = programs.collect::<Result<_>>()?;
         let mount = || Tracefs::mount().map(Arc::new).map_err(|error| format!("{error:#}"));
         let tracefs = (!has_multi()).then(mount);
@@ -111,7 +102,7 @@ impl Prober {
         let program = self.prepare(probe)?;
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let (fd, definition) = match &self.tracefs {
-            None => (sys::link_uprobes(program, &CString::new(path)?, offsets, pid), None),
+            None => (links::uprobes(program, &CString::new(path)?, offsets, pid), None),
             Some(Err(problem)) => return Err(anyhow!("{problem}")),
             Some(Ok(tracefs)) => {
                 let definition = tracefs.define(&path, offsets)?;
@@ -131,12 +122,8 @@ impl Prober {
 /// looks at the path, so the two errors tell a sound kernel from the others.
 fn has_multi() -> bool {
     // `r0 = 0; exit`
-    let nothing = [0xb7, 0x95].map(|code| {
-        let no_registers = bpf_insn::new_bitfield_1(0, 0);
-        bpf_insn { code, _bitfield_align_1: [], _bitfield_1: no_registers, off: 0, imm: 0 }
-    });
-    sys::load_uprobe(&nothing, c"", true).is_ok_and(|program| {
-        let error = |pid| sys::link_uprobes(program.as_fd(), c"/", &[0], pid).err()?.raw_os_error();
+    Code::of_opcodes(&[0xb7, 0x95]).load(Kind::uprobe(true)).is_ok_and(|program| {
+        let error = |pid| links::uprobes(program.as_fd(), c"/", &[0], pid).err()?.raw_os_error();
         error(Pid(0)) == Some(libc::EBADF) && error(Pid(u32::MAX)) == Some(libc::EINVAL)
     })
 }

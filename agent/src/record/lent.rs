@@ -1,10 +1,68 @@
-//! A rank's times under lending, which are those of the CPUs that it owns.
+//! A rank's part in lending, and its times then, which are those of the CPUs that it owns.
 //!
 //! Its threads share CPUs by design then, so how long one of them is in MPI says nothing of waste.
 
 use super::{Rank, Role, combined_error, summary::Times};
 use ballast_common::{activity::Split, units::Nanos};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+
+/// A rank's part in lending.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Lending {
+    /// How many CPUs it owned when it last lent.
+    pub cpus: f64,
+    /// The time that the job's other ranks ran on them.
+    pub lent_ns: Nanos,
+    /// The time that other jobs did.
+    pub lent_to_jobs_ns: Nanos,
+    /// For how long lending was on.
+    pub lasted_ns: Nanos,
+    /// For how much of that the stock scheduler did it.
+    pub stock_ns: Nanos,
+    /// The part of `sched_ext`.
+    pub sched_ext: KernelLending,
+}
+
+/// What the `sched_ext` scheduler did on a rank's CPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KernelLending {
+    /// For how long it lent them.
+    pub lasted_ns: Nanos,
+    /// How often a guest got one.
+    pub loans: u64,
+    /// How often a guest had to leave, since the rank had work again.
+    pub reclaims: u64,
+    /// How many turns the rank was given to poll.
+    pub polls: u64,
+}
+
+impl std::ops::Add for KernelLending {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self {
+            lasted_ns: self.lasted_ns + other.lasted_ns,
+            loans: self.loans.saturating_add(other.loans),
+            reclaims: self.reclaims.saturating_add(other.reclaims),
+            polls: self.polls.saturating_add(other.polls),
+        }
+    }
+}
+
+impl Lending {
+    /// With the times of an `earlier` spell added.
+    #[must_use]
+    pub fn after(self, earlier: &Self) -> Self {
+        let lent_to_jobs_ns = self.lent_to_jobs_ns + earlier.lent_to_jobs_ns;
+        Self {
+            lent_ns: self.lent_ns + earlier.lent_ns,
+            lent_to_jobs_ns,
+            lasted_ns: self.lasted_ns + earlier.lasted_ns,
+            stock_ns: self.stock_ns + earlier.stock_ns,
+            sched_ext: self.sched_ext + earlier.sched_ext,
+            ..self
+        }
+    }
+}
 
 /// The CPU time that has changed hands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]

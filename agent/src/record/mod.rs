@@ -9,6 +9,7 @@ pub mod store;
 pub mod summary;
 
 pub use estimate::{Estimate, Z};
+pub use lent::{KernelLending, Lending};
 
 use crate::cpus::CpuSet;
 use ballast_common::{
@@ -175,33 +176,6 @@ pub struct Steering {
     pub lending: Option<Lending>,
     /// What was not done, and why.
     pub notes: Vec<String>,
-}
-
-/// A rank's part in lending.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Lending {
-    /// How many CPUs it owned when it last lent.
-    pub cpus: f64,
-    /// The time that the job's other ranks ran on them.
-    pub lent_ns: Nanos,
-    /// The time that other jobs did.
-    pub lent_to_jobs_ns: Nanos,
-    /// For how long lending was on.
-    pub lasted_ns: Nanos,
-}
-
-impl Lending {
-    /// With the times of an `earlier` spell added.
-    #[must_use]
-    pub fn after(self, earlier: &Self) -> Self {
-        let lent_to_jobs_ns = self.lent_to_jobs_ns + earlier.lent_to_jobs_ns;
-        Self {
-            lent_ns: self.lent_ns + earlier.lent_ns,
-            lent_to_jobs_ns,
-            lasted_ns: self.lasted_ns + earlier.lasted_ns,
-            ..self
-        }
-    }
 }
 
 /// What is known of ranks whose times were added up.

@@ -2,7 +2,7 @@
 
 use super::words::{percent, plain, time};
 use crate::record::{
-    Role,
+    KernelLending, Lending, Role,
     summary::{JobSummary, RankSummary, WorldSummary},
 };
 use ballast_common::units::Nanos;
@@ -47,9 +47,28 @@ fn lent(job: &JobSummary) -> Option<String> {
         String::new()
     };
     Some(format!(
-        "The figures are of the {} of CPU time that the ranks owned. Waiting includes idle CPUs.{to_jobs}{part}",
-        time(times.split.total())
+        "The figures are of the {} of CPU time that the ranks owned. Waiting includes idle CPUs.{to_jobs}{part}{}",
+        time(times.split.total()),
+        schedulers(job)
     ))
+}
+
+/// Which scheduler lent. Prometheus does not know.
+fn schedulers(job: &JobSummary) -> String {
+    let all = job.ranks().filter_map(|it| it.record.lending());
+    let all = all.fold(Lending::default(), |sum, it| sum.after(&it));
+    let KernelLending { lasted_ns, loans, reclaims, .. } = all.sched_ext;
+    let counts =
+        format!("guests got a CPU {loans} times, and its owner took it back {reclaims} times");
+    match (lasted_ns > Nanos::ZERO, all.stock_ns > Nanos::ZERO) {
+        (true, false) => format!(" Lending was by sched_ext: {counts}."),
+        (true, true) => format!(
+            " Lending was by the stock scheduler for {} of the time. For the rest it was by sched_ext: {counts}.",
+            percent(all.stock_ns.share_of(all.lasted_ns))
+        ),
+        (false, true) => " Lending was by the stock scheduler.".into(),
+        (false, false) => String::new(),
+    }
 }
 
 /// Lending evens out the ranks of a node. What their sums over the run do not show, it cannot promise.

@@ -9,7 +9,9 @@ use super::{
 };
 use crate::{
     control::order::{Order, Outcome, Setting},
+    discover::identity::Scheduler,
     engine::{is_in_tree, registry::Entry},
+    kernel::sched_ext,
     record::{Record, merge::merge, store::Name, user_and_job},
     report::jobs::JobLine,
 };
@@ -175,6 +177,12 @@ fn steer(agent: &Agent, peer: Peer, mut order: Order) -> Result<Outcome> {
     let config = agent.config.borrow().clone();
     if order.steers() && !config.authorize(peer.uid, Permission::Steering, &format!("{order:?}")) {
         return Err(Permission::Steering.refusal());
+    }
+    if let Order::Lend { on: true, scheduler: Scheduler::SchedExt, .. } = order {
+        sched_ext::require()?;
+        if !config.permissions(peer.uid).contains(&Permission::SchedExt) {
+            return Err(Permission::SchedExt.refusal());
+        }
     }
     if let Some(pid) = order.pid() {
         let given = std::mem::replace(pid, own_number(peer, *pid)?);

@@ -6,7 +6,7 @@ use super::{
     saver::Saver,
 };
 use crate::{
-    control::{guard, journal::Journal, pilot::Pilot},
+    control::{guard, journal::Journal, lending::Consent, pilot::Pilot},
     discover::identity::Identity,
     engine::{
         Engine, Options,
@@ -97,7 +97,7 @@ pub(super) fn start(
     config: &watch::Receiver<Arc<Config>>,
 ) -> Result<(Handle, oneshot::Receiver<Result<()>>)> {
     let policy = policy(config.clone());
-    let (steering, sharing) = (config.clone(), config.clone());
+    let steering = config.clone();
     let wishes = move |identity: &Identity| {
         let wishes = identity.run.as_ref().map(|run| run.wishes.clone()).unwrap_or_default();
         let (config, action) =
@@ -106,9 +106,12 @@ pub(super) fn start(
             !wishes.steer() || config.authorize(identity.uid, Permission::Steering, &action);
         if allowed { Ok(wishes) } else { Err(Permission::Steering.refusal()) }
     };
-    let may_share = move |uid| {
-        let config = sharing.borrow().clone();
-        config.authorize(uid, Permission::Sharing, "sharing CPUs with another job")
+    let consent = |permission, action: &'static str| {
+        let config = config.clone();
+        Box::new(move |uid| {
+            let config = config.borrow().clone();
+            config.authorize(uid, permission, action)
+        })
     };
     // What an earlier agent's guard looked after needs one again.
     if !journal.read()?.dossiers.is_empty() {
@@ -117,7 +120,10 @@ pub(super) fn start(
     let mut engine = Engine::start(Options {
         journal,
         wishes: Box::new(wishes),
-        may_share: Box::new(may_share),
+        consent: Consent {
+            sharing: consent(Permission::Sharing, "sharing CPUs with another job"),
+            sched_ext: consent(Permission::SchedExt, "having sched_ext schedule the node"),
+        },
         tree_root,
         processes: PROCESSES,
         reading_interval: CHECKPOINT_INTERVAL,

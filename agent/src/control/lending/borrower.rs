@@ -10,6 +10,7 @@ use crate::{
         target::{ProcessId, Target},
     },
     cpus::CpuSet,
+    kernel::sched,
 };
 use anyhow::Result;
 use ballast_common::units::Pid;
@@ -74,7 +75,8 @@ impl Borrower {
             }
             // What it has inherited of the loan is not its own choice.
             let cpus: CpuSet = child.masks().values().collect();
-            let is_inherited = cpus.is_subset(&self.lent) || cpus == &whole - &self.lent;
+            let is_inherited = cpus.is_subset(&self.lent)
+                || [&whole - &self.lent, &whole | &self.lent].contains(&cpus);
             if self.visitors.has_begun() {
                 root.release_child(&child, if is_inherited { &whole } else { &cpus });
             }
@@ -91,14 +93,42 @@ impl Borrower {
         steward.commit(None)
     }
 
-    /// Takes in new processes and threads, and lines up those that want a CPU. A job with no CPUs
-    /// of its own is kept to `corner`.
-    pub fn gather(&mut self, journal: &Journal, corner: &CpuSet) -> Result<()> {
+    /// Takes in the processes that have come, and lets go of those that have ended.
+    pub fn follow_family(&mut self, journal: &Journal) -> Result<()> {
         let root = self.root.id.pid;
         self.family.retain(|pid, (target, _)| *pid == root || !target.threads().is_empty());
         if self.newcomers().next().is_some() {
             self.enter_family(&mut Steward::open(journal)?)?;
         }
+        Ok(())
+    }
+
+    /// Each process, with the CPUs that it has beside the lender's.
+    pub fn homes(&self) -> impl Iterator<Item = (Pid, CpuSet)> {
+        let home = |loan: &Loan| &loan.masks.values().collect::<CpuSet>() - &self.lent;
+        self.family.iter().map(move |(pid, (_, loan))| (*pid, home(loan)))
+    }
+
+    /// Adds the lender's CPUs to every thread's, for a scheduler that knows whose they are.
+    pub fn let_roam(&self) {
+        self.visitors.line_up(Vec::new(), 0);
+        for (process, loan) in self.family.values() {
+            let now = process.masks();
+            for (tid, start) in
+                loan.at_home(&now).into_iter().filter(|(tid, _)| !loan.special.contains(tid))
+            {
+                let wanted = &start | &self.lent;
+                if now[&tid] != wanted {
+                    drop(process.touch(tid, || sched::set_affinity(tid, &wanted)));
+                }
+            }
+        }
+    }
+
+    /// Takes in new processes and threads, and lines up those that want a CPU. A job with no CPUs
+    /// of its own is kept to `corner`.
+    pub fn gather(&mut self, journal: &Journal, corner: &CpuSet) -> Result<()> {
+        self.follow_family(journal)?;
         let (mut eager, mut own) = (Vec::new(), CpuSet::default());
         for (process, loan) in self.family.values() {
             let now = process.masks();

@@ -7,6 +7,7 @@ use super::{
 };
 use crate::{
     control::{pins::Masks, reading::Reading},
+    cpus::CpuSet,
     kernel::{desks::Desks, sched::Standing},
     record::Role,
 };
@@ -139,9 +140,26 @@ impl Member {
                 owner.target.touch(tid, || standing.give(tid))?;
             }
         }
+        self.pin(now, |tid| layout.get(&tid).map(|cpu| (*cpu).into()))
+    }
+
+    /// Lets its workers run wherever they may be guests. MPI's threads and callers are at home.
+    pub(super) fn let_roam(&self, reading: &Reading) -> Result<()> {
+        let Holding { owner, reach, loan, .. } = &self.holding;
+        let roams = |tid: Pid| {
+            let role = reading.threads.get(&tid).map(|(role, _)| *role);
+            let stays = tid == owner.target.id.pid || loan.special.contains(&tid);
+            !stays && !matches!(role, Some(Role::Caller | Role::Progress))
+        };
+        self.pin(owner.target.masks(), |tid| roams(tid).then(|| reach.clone()))
+    }
+
+    /// Puts each thread where `away` says, or else at home.
+    fn pin(&self, now: Masks, away: impl Fn(Pid) -> Option<CpuSet>) -> Result<()> {
+        let Holding { owner, own, loan, .. } = &self.holding;
         let wanted = loan.at_home(&now).into_iter().map(|(tid, first)| {
             let home = Some(&first & own).filter(|it| !it.is_empty()).unwrap_or(own.clone());
-            (tid, layout.get(&tid).map_or(home, |cpu| (*cpu).into()))
+            (tid, away(tid).unwrap_or(home))
         });
         let plan: Masks = wanted.filter(|(tid, mask)| now[tid] != *mask).collect();
         if plan.is_empty() { Ok(()) } else { owner.target.pin(now, plan, |_| Masks::new()) }

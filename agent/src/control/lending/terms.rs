@@ -29,6 +29,17 @@ pub fn yielding_gives_way() -> bool {
     release.split(['.', '-']).map_while(|it| it.parse().ok()).next_tuple() >= Some((6_u32, 6))
 }
 
+/// What makes waiters give way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Help {
+    /// Nothing but their own yielding.
+    None,
+    /// Ushers, which can do so only within a scheduling group.
+    Ushers,
+    /// The scheduler, which knows no groups.
+    SchedExt,
+}
+
 /// One rank's part.
 pub struct Holding {
     /// The rank, for its ushers.
@@ -108,7 +119,7 @@ fn leave_sessions(
 
 /// Does what can be done while `ranks` are still in `MPI_Init`: starting the guard and entering a
 /// cgroup take milliseconds.
-pub fn enrol(means: &Means, ranks: &[&Rank]) -> Result<()> {
+pub fn enrol(means: &Means, ranks: &[&Rank], help: Help) -> Result<()> {
     let Some(first) = ranks.first() else { return Ok(()) };
     let mut steward = Steward::open(&means.journal)?;
     for rank in ranks {
@@ -117,28 +128,15 @@ pub fn enrol(means: &Means, ranks: &[&Rank]) -> Result<()> {
     }
     steward.commit(None)?;
     let targets = ranks.iter().map(|it| &*it.target).collect_vec();
-    if means.desks.is_none() {
-        Ok(())
-    } else {
-        leave_sessions(&mut steward, first, &targets, !yields(first)).map(drop)
+    if help == Help::Ushers {
+        leave_sessions(&mut steward, first, &targets, !yields(first))?;
     }
+    Ok(())
 }
 
-/// Enters a world's loans, and gives the lever to pull once they are committed. `has_ushers` says
-/// that its waiters can be made to give way.
-pub fn hold(
-    steward: &mut Steward,
-    engine: ProcessId,
-    ranks: &[Rank],
-    has_ushers: bool,
-) -> Result<(Vec<Holding>, Option<Lever>)> {
+/// Sees that `ranks` can give way to one another on the stock scheduler, once the lever is pulled.
+fn unite(steward: &mut Steward, ranks: &[Rank], yields: bool) -> Result<Option<Lever>> {
     const APART: &str = "its ranks cannot give way to one another";
-    ranks.iter().try_for_each(|rank| steward.enter(&rank.target))?;
-    let yields = yields(&ranks[0]);
-    ensure!(
-        yields || has_ushers,
-        "without the agent or root, only Open MPI on Linux 6.6 or later gives way"
-    );
     leave_sessions(steward, &ranks[0], &ranks.iter().map(|it| &*it.target).collect_vec(), !yields)
         .context(APART)?;
     let groups = ranks.iter().map(|it| Groups::of(&it.target.process)).collect_vec();
@@ -153,7 +151,23 @@ pub fn hold(
             cgroup.path.display()
         );
     }
+    Ok(merging)
+}
 
+/// Enters a world's loans, and gives the lever to pull once they are committed.
+pub fn hold(
+    steward: &mut Steward,
+    engine: ProcessId,
+    ranks: &[Rank],
+    help: Help,
+) -> Result<(Vec<Holding>, Option<Lever>)> {
+    ranks.iter().try_for_each(|rank| steward.enter(&rank.target))?;
+    let yields = yields(&ranks[0]);
+    ensure!(
+        yields || help != Help::None,
+        "without the agent or root, only Open MPI on Linux 6.6 or later gives way"
+    );
+    let merging = if help == Help::SchedExt { None } else { unite(steward, ranks, yields)? };
     let pids = ranks.iter().map(|rank| rank.identity.pid).collect_vec();
     for (pid, share) in shares(steward, &pids)? {
         let (dossier, tenant) = steward.entry(pid).context("a rank has ended")?;
@@ -170,10 +184,8 @@ pub fn hold(
     let holding = |Rank { identity, target }: &Rank| {
         let own = owned.get(&identity.pid).context("another job holds its CPUs")?.clone();
         let (dossier, tenant) = steward.entry(identity.pid).context("a rank has ended")?;
-        let loan = dossier
-            .loan
-            .insert(Loan::new(engine, target, merging.iter().cloned().collect()))
-            .clone();
+        let loan = Loan::new(engine, target, merging.iter().cloned().collect());
+        let loan = dossier.loan.insert(Loan { in_kernel: help == Help::SchedExt, ..loan }).clone();
         let (target, special) = (Arc::clone(target), loan.special.clone());
         let owner =
             Arc::new(Owner { target, tgid: identity.tgid, special, yields, visited: 0.into() });
@@ -183,6 +195,31 @@ pub fn hold(
     Ok((ranks.iter().map(holding).collect::<Result<_>>()?, merging))
 }
 
+/// Sees that `ranks` can give way to `root` on the stock scheduler. Gives the room that they share,
+/// or the levers that lower the lender's group and a meek borrower's.
+fn weigh(
+    steward: &mut Steward,
+    ranks: &[Rank],
+    root: &Target,
+    is_meek: bool,
+) -> Result<(Option<Room>, [Option<Lever>; 2])> {
+    let lenders = ranks.iter().map(|it| &*it.target).collect_vec();
+    let room = leave_sessions(steward, &ranks[0], &[&lenders[..], &[root]].concat(), true)?;
+    let [theirs, its] = [lenders[0], root].map(|it| Groups::of(&it.process));
+    let lower = |own: &Groups, other, parties: &[&Target]| {
+        own.apart_from(other).map(|it| Lever::lowering(it, parties)).transpose()
+    };
+    let weights = [
+        lower(&theirs, &its, &lenders).context("the lender cannot give way")?,
+        if is_meek {
+            lower(&its, &theirs, &[root]).context("it cannot be held back")?
+        } else {
+            None
+        },
+    ];
+    Ok((room, weights))
+}
+
 /// Lets `root` and its descendants borrow from `ranks`, which lend `lent`.
 pub fn admit(
     steward: &mut Steward,
@@ -190,6 +227,7 @@ pub fn admit(
     ranks: &[Rank],
     lent: &CpuSet,
     root: Arc<Target>,
+    help: Help,
 ) -> Result<Borrower> {
     steward.enter(&root)?;
     let (lender, (dossier, tenant)) =
@@ -203,20 +241,11 @@ pub fn admit(
             "it is another user's or has other CPUs, and `allow.sharing` does not list both users"
         );
     }
-    let lenders = ranks.iter().map(|it| &*it.target).collect_vec();
-    let room = leave_sessions(steward, &ranks[0], &[&lenders[..], &[&root]].concat(), true)?;
-    let [theirs, its] = [lenders[0], &root].map(|it| Groups::of(&it.process));
-    let lower = |own: &Groups, other, parties: &[&Target]| {
-        own.apart_from(other).map(|it| Lever::lowering(it, parties)).transpose()
+    let (room, weights) = if help == Help::SchedExt {
+        Default::default()
+    } else {
+        weigh(steward, ranks, &root, is_meek)?
     };
-    let weights = [
-        lower(&theirs, &its, &lenders).context("the lender cannot give way")?,
-        if is_meek {
-            lower(&its, &theirs, &[&root]).context("it cannot be held back")?
-        } else {
-            None
-        },
-    ];
     let widening = Lever::widening(&root, lent).context("its cpuset cannot be widened")?;
     // The cpusets narrow as soon as a lender ends, whether or not the engine lives to see that.
     let levers = widening.iter().chain(weights.iter().flatten()).cloned().collect_vec();
