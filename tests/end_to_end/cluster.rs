@@ -5,11 +5,11 @@ use crate::{
     harness::{
         BALLAST, GUEST_MARGIN, Scratch, assert_share_within, items, number, program, quoted, total,
     },
-    kernels::in_guest,
+    kernels::{LIMIT, in_guest_for},
     lending::assert_lent,
 };
 use serde_json::Value;
-use std::{path::PathBuf, sync::LazyLock};
+use std::{path::PathBuf, sync::LazyLock, time::Duration};
 use xtask::{apt, dist, kernels::Kernel, mpi::Mpi};
 
 static PACKAGES: LazyLock<[PathBuf; 2]> =
@@ -17,28 +17,34 @@ static PACKAGES: LazyLock<[PathBuf; 2]> =
 
 /// Installs the .deb in a guest, and runs a script there.
 pub(crate) fn installed(kernel: Kernel, script: &str) -> Scratch {
+    installed_for(kernel, script, LIMIT)
+}
+
+/// The same, for a script that may take as long as `limit`.
+pub(crate) fn installed_for(kernel: Kernel, script: &str, limit: Duration) -> Scratch {
     let (scripts, extras) =
         (quoted(&xtask::root().join("tests/guests")), quoted(&apt::unpacked("guest").unwrap()));
-    let programs = [("steps", ""), ("skew", "-fopenmp -DBY_THREAD_CLOCK")].into_iter().flat_map(
-        |(name, flags)| {
+    let programs = [("steps", ""), ("steady", "-fopenmp"), ("skew", "-fopenmp -DBY_THREAD_CLOCK")]
+        .into_iter()
+        .flat_map(|(name, flags)| {
             let built = |mpi| program(mpi, &format!("{name}.c"), flags);
             [
                 (built(Mpi::OpenMpi), format!("{name}.openmpi")),
                 (built(Mpi::Mpich), format!("{name}.mpich")),
             ]
-        },
-    );
+        });
     let others = ["crowd", "analysis", "idlers"]
         .map(|name| (program(Mpi::OpenMpi, &format!("{name}.c"), "-pthread"), name.into()));
     let copies =
         programs.chain(others).map(|(built, name)| format!("cp {built} /usr/bin/{name}; "));
     let files = copies.collect::<String>() + &format!("cp {scripts}/* .");
-    in_guest(
+    in_guest_for(
         kernel,
         &format!(
             "rm /usr/bin/ballast; {files}\nbash -ex prepare.sh {extras} {}\nbash -ex {script}",
             quoted(&PACKAGES[0])
         ),
+        limit,
     )
 }
 

@@ -4,10 +4,17 @@ use crate::harness::{BALLAST, GUEST_MARGIN, Measured, Scratch, program, quoted};
 use std::time::Duration;
 use xtask::{guest::Guest, kernels::Kernel, mpi::Mpi};
 
+pub(crate) const LIMIT: Duration = Duration::from_mins(5);
+
 /// Runs `script` in a guest that has `ballast` on its PATH, and gives the directory that it ran in.
 pub(crate) fn in_guest(kernel: Kernel, script: &str) -> Scratch {
+    in_guest_for(kernel, script, LIMIT)
+}
+
+/// The same, for a script that may take as long as `limit`.
+pub(crate) fn in_guest_for(kernel: Kernel, script: &str, limit: Duration) -> Scratch {
     let scratch = Scratch::new();
-    let guest = Guest { kernel, exchange: scratch.path(), limit: Some(Duration::from_mins(5)) };
+    let guest = Guest { kernel, exchange: scratch.path(), limit: Some(limit) };
     guest.run(&format!("install {} /usr/bin/\nset -x\n{script}", quoted(&BALLAST))).unwrap();
     scratch
 }

@@ -19,3 +19,4 @@ mod lending;
 mod masks;
 mod monitoring;
 mod plans;
+mod scheduler;

@@ -5,11 +5,11 @@ use clap::ValueEnum;
 use xshell::{Shell, cmd};
 use xtask::{kernels::Kernel, setup};
 
-pub(crate) fn all(shell: &Shell, filters: &[String]) -> Result<()> {
+pub(crate) fn all(shell: &Shell, filters: &[String], long: bool) -> Result<()> {
     setup::basics(shell)?;
     setup::test_tools(shell)?;
     Kernel::value_variants().iter().try_for_each(|kernel| kernel.fetch(shell))?;
-    if filters.is_empty() {
+    if filters.is_empty() && !long {
         lint(shell)?;
     }
     cmd!(shell, "cargo test --locked -- {filters...}").run()?;
@@ -18,6 +18,7 @@ pub(crate) fn all(shell: &Shell, filters: &[String]) -> Result<()> {
     let sudo =
         (!xtask::is_root()).then_some("--config=target.'cfg(all())'.runner='sudo --preserve-env'");
     let tests = tests.args(sudo).args(["--", "--test-threads=1"]).args(filters);
+    let tests = tests.args(["--ignored", "--show-output"].into_iter().filter(|_| long));
     Ok(tests
         .env("RUST_BACKTRACE", "0")
         .env("BALLAST", xtask::build_ballast()?)

@@ -110,7 +110,7 @@ impl Guest<'_> {
         qemu.arg("-kernel").arg(kernel.join("vmlinuz")).arg("-initrd").arg(initrd);
         qemu.args([
             "-append",
-            "console=ttyS0 quiet loglevel=3 panic=-1 softlockup_panic=1 mitigations=off",
+            "console=ttyS0 quiet loglevel=3 panic=-1 softlockup_panic=1 mitigations=off tsc=nowatchdog",
             "-serial",
         ]);
         match self.limit {

@@ -25,6 +25,9 @@ enum Task {
     Test {
         /// Run only the tests whose names contain one of these, and no linters
         filters: Vec<String>,
+        /// Run the tests that take too long for the rest, in their place
+        #[arg(long)]
+        long: bool,
     },
     /// Boot an emulated 8-CPU guest on this machine's files, with `ballast` on its PATH
     Vm {
@@ -46,7 +49,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Setup => setup::basics(&shell),
         Task::Demo => demo(&shell),
-        Task::Test { filters } => checks::all(&shell, &filters),
+        Task::Test { filters, long } => checks::all(&shell, &filters, long),
         Task::Vm { kernel, command } => vm(&shell, kernel, &command),
         Task::Dist => dist(&shell),
         Task::Bench(options) => bench::run(&shell, &options),

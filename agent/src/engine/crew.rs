@@ -13,6 +13,7 @@ use ballast_common::{
     units::{KernelPid, Nanos, Pid},
 };
 use nix::sys::eventfd::EventFd;
+use procfs::ProcError;
 use std::{
     collections::HashMap,
     os::fd::{AsFd, BorrowedFd},
@@ -196,7 +197,8 @@ fn pass(follower: &mut Follower, events: &[Event], tell: &dyn Fn(News)) -> bool 
     }
     let holds_mpi = follower.pass(events, tell).unwrap_or_else(|error| {
         let alive = follower.is_alive();
-        if alive {
+        // Its files in /proc go one by one as it ends.
+        if alive && !matches!(error.downcast_ref(), Some(ProcError::NotFound(_))) {
             tell(News::Problem(format!("{error:#}")));
         }
         alive && (follower.has_adopted() || follower.wants_retry)

@@ -29,6 +29,8 @@ const JITTER: f64 = 0.25;
 struct Timer {
     event: OwnedFd,
     mean_period: Nanos,
+    /// The mean from the next draw on.
+    planned: Nanos,
     redraw_at: Nanos,
 }
 
@@ -58,7 +60,12 @@ impl Samplers {
     }
 
     fn start(&mut self, cpu: Cpu, mean_period: Nanos) -> Result<()> {
-        if self.timers.get(&cpu).is_some_and(|timer| timer.mean_period == mean_period) {
+        // Any change interrupts the CPU and waits for it, so a small one goes with the next draw.
+        let is_near = |it: &&mut Timer| {
+            it.mean_period.max(mean_period) < it.mean_period.min(mean_period).scaled(2.0)
+        };
+        if let Some(timer) = self.timers.get_mut(&cpu).filter(is_near) {
+            timer.planned = mean_period;
             return Ok(());
         }
         tracing::debug!("CPU {cpu} is sampled every {} µs", mean_period.0 / 1000);
@@ -66,7 +73,7 @@ impl Samplers {
         let event = sys::perf_event(Trigger::Clock(cpu, draw(mean_period)), self.program.as_fd())
             .with_context(|| format!("cannot sample CPU {cpu}"))?;
         let redraw_at = super::now() + Nanos(mean_period.0 * SAMPLES_PER_DRAW);
-        self.timers.insert(cpu, Timer { event, mean_period, redraw_at });
+        self.timers.insert(cpu, Timer { event, mean_period, planned: mean_period, redraw_at });
         Ok(())
     }
 
@@ -111,6 +118,12 @@ impl Samplers {
         for (cpu, timer) in &mut self.timers {
             // Those that are nearly due come along, to save the agent a wake-up.
             if timer.redraw_at - now < Nanos(timer.mean_period.0 * SAMPLES_PER_DRAW / 2) {
+                let period = timer.planned;
+                if period != timer.mean_period
+                    && self.maps.sampling.insert(cpu, &Sampling { period }).is_ok()
+                {
+                    timer.mean_period = period;
+                }
                 timer.redraw_at = now + Nanos(timer.mean_period.0 * SAMPLES_PER_DRAW);
                 if let Err(error) = sys::set_period(timer.event.as_fd(), draw(timer.mean_period)) {
                     tracing::debug!("cannot change the sampling period of CPU {cpu}: {error}");

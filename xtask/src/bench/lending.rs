@@ -2,11 +2,10 @@
 
 use super::{
     Bench, field, quote, row,
-    statistics::{median, plain, slowdowns, speedup, spread},
+    statistics::{plain, slowdowns, speedup, spread},
 };
 use anyhow::{Context, Result};
-use std::time::Duration;
-use xtask::{apt, guest::Guest, kernels::Kernel, mpi::Mpi, truth};
+use xtask::{apt, mpi::Mpi, truth};
 
 /// The arguments of `skew`, and the targets where MPI yields and where it only spins.
 type Case = (&'static str, &'static str, &'static str);
@@ -26,7 +25,7 @@ pub(super) const BEYOND: [Case; 4] = [
 ];
 
 const LEND: &str = "ballast run --lend -o record.json --";
-const SPINS: &str = "--mca mpi_yield_when_idle 0";
+pub(super) const SPINS: &str = "--mca mpi_yield_when_idle 0";
 const GIVES_WAY: &str = "--mca mpi_yield_when_idle 1 -x OMP_WAIT_POLICY=passive";
 
 /// Runs the scripts in turn, round after round, and gives what `measure` reads from each one's runs.
@@ -50,7 +49,7 @@ fn elapsed(output: &str) -> Result<f64> {
 }
 
 /// `program` under DLB at its best, if there is a DLB.
-fn under_dlb(
+pub(super) fn under_dlb(
     bench: &Bench,
     launcher: &str,
     program: impl FnOnce() -> Result<String>,
@@ -64,14 +63,14 @@ fn under_dlb(
     ))
 }
 
-fn unbound(ranks: u32, threads: u32) -> String {
+pub(super) fn unbound(ranks: u32, threads: u32) -> String {
     format!(
         "{} -np {ranks} --oversubscribe --bind-to none {GIVES_WAY} -x OMP_NUM_THREADS={threads}",
         Mpi::OpenMpi.tool("mpirun")
     )
 }
 
-fn built(mpi: Mpi, flags: &str, arguments: &str) -> Result<String> {
+pub(super) fn built(mpi: Mpi, flags: &str, arguments: &str) -> Result<String> {
     Ok(format!("{} {arguments}", quote(&mpi.build("skew.c", &format!("-fopenmp {flags}"))?)))
 }
 
@@ -222,49 +221,6 @@ pub(super) fn borrow(bench: &Bench) -> Result<()> {
             "at least 80%",
         );
         row("  the lender's slowdown", &spread(&slowdowns(&lent, &bare), "%"), "", "at most 2%");
-    }
-    Ok(())
-}
-
-/// Four ranks of two CPUs, in an emulated machine.
-pub(super) fn guest(bench: &Bench) -> Result<()> {
-    Kernel::V6_12.fetch(bench.shell)?;
-    let pinned = format!("{} -np 4 --map-by core --bind-to core", Mpi::OpenMpi.tool("mpirun"));
-    for arguments in ["3 4000000 70 4 fixed", "4 4000000 70 4 moving"] {
-        let gcc = built(Mpi::OpenMpi, "-DBY_THREAD_CLOCK", arguments)?;
-        let scripts = [
-            format!("{pinned} {gcc}"),
-            format!("{} run --lend -- {pinned} {gcc}", quote(&bench.ballast)),
-            format!("{} {gcc}", unbound(4, 8)),
-            under_dlb(bench, &pinned, || {
-                built(Mpi::OpenMpi, "-DBY_THREAD_CLOCK -DCLANG", arguments)
-            })?,
-        ];
-        let runs = scripts.iter().enumerate().filter(|(_, it)| !it.is_empty());
-        let runs: String =
-            runs.flat_map(|(index, it)| [it.clone(), format!(" >>{index}.txt\n")]).collect();
-        let script = format!(
-            "export OMP_NUM_THREADS=2\nfor _ in $(seq {}); do\n{runs}done",
-            bench.options.repeats
-        );
-        let exchange = tempfile::tempdir()?;
-        Guest {
-            kernel: Kernel::V6_12,
-            exchange: exchange.path(),
-            limit: Some(Duration::from_mins(30)),
-        }
-        .run(&script)?;
-        let [pinned, lent, free, dlb] = [0, 1, 2, 3].map(|index| {
-            let output = std::fs::read_to_string(exchange.path().join(format!("{index}.txt")))
-                .unwrap_or_default();
-            truth::lines(&output, "truth rank=0 ")
-                .iter()
-                .filter_map(|it| it["elapsed"].parse().ok())
-                .collect::<Vec<f64>>()
-        });
-        let target = format!("ahead of both (ideal 2.80, unbound {})", speedup(&free, &pinned));
-        let what = format!("emulated: {arguments} ({:.1} s)", median(&pinned));
-        row(&what, &speedup(&lent, &pinned), &speedup(&dlb, &pinned), &target);
     }
     Ok(())
 }

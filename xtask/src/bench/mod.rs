@@ -6,6 +6,7 @@
 mod accuracy;
 mod agent;
 mod cost;
+mod eight;
 mod lending;
 mod masks;
 mod statistics;
@@ -59,6 +60,7 @@ enum Group {
     Polling,
     Borrow,
     Guest,
+    SchedExt,
 }
 
 /// Who watches a job.
@@ -204,7 +206,8 @@ pub(crate) fn run(shell: &Shell, options: &Options) -> Result<()> {
             Group::Futile => lending::futile(&bench),
             Group::Polling => lending::polling(&bench),
             Group::Borrow => lending::borrow(&bench),
-            Group::Guest => lending::guest(&bench),
+            Group::Guest => eight::stock(&bench),
+            Group::SchedExt => eight::sched_ext(&bench),
         },
     )
 }
