@@ -6,7 +6,6 @@
 
 pub mod cli;
 pub mod control;
-pub mod cpus;
 pub mod discover;
 pub mod engine;
 pub mod kernel;
@@ -16,6 +15,7 @@ pub mod report;
 pub mod serve;
 
 use anyhow::{Context, Result, ensure};
+use ballast_common::cpus;
 use nix::{
     sys::eventfd::{EfdFlags, EventFd},
     unistd::Uid,

@@ -8,6 +8,7 @@ use crate::units::Nanos;
 
 /// The classified time of a rank, a node or a world.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Load {
     /// Time outside MPI.
     pub useful: Nanos,
@@ -31,7 +32,7 @@ impl core::iter::Sum for Load {
 
 /// One value for each node of the hierarchy.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Pop<T> {
     /// The useful share of all time: communication efficiency times load balance.
     pub parallel_efficiency: T,

@@ -11,6 +11,11 @@ start_agent() {
     agent=$!
     becomes 0 eval 'ballast jobs >/dev/null; echo $?'
 }
+kill_agent() {
+    kill -KILL $agent
+    wait $agent || true
+    becomes disabled state
+}
 state() { cat /sys/kernel/sched_ext/state; }
 loads() { cat /sys/kernel/sched_ext/enable_seq; }
 # How many ranks lend by sched_ext, and how many in any way.

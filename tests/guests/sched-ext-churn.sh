@@ -14,7 +14,7 @@ while [ $SECONDS -lt "$1" ]; do
     4) ballast run --borrow -- timeout 3 sh -c 'while :; do /bin/true; done' || [ $? = 124 ] ;;
     5) seq 32 | xargs -P 32 -I % nice -n $((cpu * 5 - 16)) timeout 3 sh -c 'while :; do :; done' || [ $? = 123 ] ;;
     6) timeout --signal=KILL $((2 + cpu)) ballast run --lend -- mpirun.mpich -np 2 skew.mpich 9 2000000 90 2 moving || pkill -KILL skew.mpich || true ;;
-    7) kill -KILL $agent && becomes disabled state && start_agent ;;
+    7) kill_agent && start_agent ;;
     esac
     becomes "4 4" lenders
 done

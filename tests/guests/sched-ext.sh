@@ -49,8 +49,7 @@ grep -q 'the kernel ejected sched_ext: disabled by sysrq-S' agent.log
 ballast lend on --scheduler sched_ext "$(job steady.openmpi)"
 becomes "4 4" lenders
 
-kill -KILL $agent
-becomes disabled state
+kill_agent
 becomes 0-1 masks "$first"
 start_agent
 becomes "4 4" lenders

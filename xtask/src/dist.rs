@@ -5,7 +5,7 @@ use anyhow::Result;
 use std::path::{Path, PathBuf};
 use xshell::{Shell, cmd};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SUMMARY: &str = "Shows how much of each MPI job's CPU time goes to waiting";
 const DESCRIPTION: &str =
     "Measures unmodified MPI jobs with eBPF, and serves the figures to Prometheus.";
@@ -37,9 +37,41 @@ pub fn build(shell: &Shell, ballast: &Path) -> Result<[PathBuf; 2]> {
     Ok(packages)
 }
 
+/// Puts the programs, the DLB library and its headers under `prefix`.
+pub fn install(shell: &Shell, ballast: &Path, prefix: &Path) -> Result<()> {
+    let (ffi, built) = (root().join("ffi"), |name: &str| ballast.with_file_name(name));
+    let package = |name: &str| ffi.join("package").join(name);
+    for (mode, directory, files) in [
+        ("-s", "bin", ["ballast", "examples/dlb_run", "examples/dlb_taskset"].map(built).to_vec()),
+        ("-s", "lib", ["libdlb.so", "libdlb_mpi.so"].map(built).to_vec()),
+        ("-m644", "include", shell.read_dir(ffi.join("include"))?),
+        ("-m644", "lib/pkgconfig", vec![package("dlb.pc")]),
+        (
+            "-m644",
+            "lib/cmake/DLB",
+            ["DLBConfig.cmake", "DLBConfigVersion.cmake"].map(package).to_vec(),
+        ),
+    ] {
+        cmd!(shell, "install -D {mode} {files...} -t {prefix}/{directory}").quiet().run()?;
+    }
+    Ok(())
+}
+
+/// Puts the manual, the manual pages and the shells' completions under `share`.
+pub(crate) fn document(shell: &Shell, ballast: &Path, share: &Path) -> Result<()> {
+    let manual = ["README.md", "CHANGELOG.md", "LICENSE-MIT", "LICENSE-APACHE", "docs"]
+        .map(|it| root().join(it));
+    cmd!(shell, "cp -r {manual...}")
+        .arg(shell.create_dir(share.join("doc/ballast"))?)
+        .quiet()
+        .run()?;
+    cmd!(shell, "{ballast} manual {share}").quiet().run()?;
+    Ok(cmd!(shell, "gzip -9 --no-name --recursive {share}/man").quiet().run()?)
+}
+
 fn stage(shell: &Shell, ballast: &Path, tree: &Path) -> Result<()> {
     let (root, share) = (root(), tree.join("usr/share"));
-    cmd!(shell, "install -D --strip {ballast} {tree}/usr/bin/ballast").quiet().run()?;
+    install(shell, ballast, &tree.join("usr"))?;
     cmd!(shell, "install -D {root}/agent/package/slurm-epilog -t {share}/ballast").quiet().run()?;
     cmd!(shell, "install -D -m644 {root}/agent/package/agent.toml {tree}{CONFIG}").quiet().run()?;
     cmd!(
@@ -49,14 +81,7 @@ fn stage(shell: &Shell, ballast: &Path, tree: &Path) -> Result<()> {
     .quiet()
     .run()?;
     cmd!(shell, "cp -r {root}/dashboards {share}/ballast").quiet().run()?;
-    let manual = ["README.md", "CHANGELOG.md", "LICENSE-MIT", "LICENSE-APACHE", "docs"]
-        .map(|it| root.join(it));
-    cmd!(shell, "cp -r {manual...}")
-        .arg(shell.create_dir(share.join("doc/ballast"))?)
-        .quiet()
-        .run()?;
-    cmd!(shell, "{ballast} manual {share}").quiet().run()?;
-    cmd!(shell, "gzip -9 --no-name --recursive {share}/man").quiet().run()?;
+    document(shell, ballast, &share)?;
     Ok(cmd!(shell, "chmod -R u=rwX,go=rX {tree}").quiet().run()?)
 }
 
@@ -71,6 +96,7 @@ fn deb(shell: &Shell, tree: &Path, package: &Path) -> Result<()> {
     );
     let meta = tree.join("DEBIAN");
     shell.write_file(meta.join("control"), control)?;
+    shell.write_file(meta.join("triggers"), "activate-noawait ldconfig\n")?;
     shell.write_file(meta.join("conffiles"), format!("{CONFIG}\n"))?;
     // dpkg names the earlier version after a removal too, when the service is disabled.
     let is_upgrade = "[ -n \"$2\" ] && [ ! -e /var/lib/ballast/removed ]";
@@ -98,8 +124,9 @@ fn rpm(shell: &Shell, tree: &Path, package: &Path) -> Result<()> {
          %define _build_id_links none\n%global __os_install_post %{{nil}}\n%description\n{DESCRIPTION}\n\
          %install\ncp -a '{}'/. %{{buildroot}}\n\
          mv %{{buildroot}}/usr/share/zsh/vendor-completions %{{buildroot}}/usr/share/zsh/site-functions\n\
-         %post\nif [ $1 = 1 ]; then\n{START}\nelse\n{RESTART}\nfi\n%preun\nif [ $1 = 0 ]; then\n{STOP}\nfi\n\
-         %files\n%dir /etc/ballast\n%config(noreplace) {CONFIG}\n/usr/bin/ballast\n/usr/lib/systemd/system/*\n\
+         %post\nldconfig\nif [ $1 = 1 ]; then\n{START}\nelse\n{RESTART}\nfi\n%postun\nldconfig\n%preun\nif [ $1 = 0 ]; then\n{STOP}\nfi\n\
+         %files\n%dir /etc/ballast\n%config(noreplace) {CONFIG}\n/usr/bin/*\n/usr/lib/systemd/system/*\n\
+         /usr/lib/*.so\n/usr/lib/pkgconfig/*\n/usr/lib/cmake/DLB\n/usr/include/*\n\
          /usr/share/ballast\n%doc /usr/share/doc/ballast\n/usr/share/man/man1/*\n\
          /usr/share/bash-completion/completions/*\n/usr/share/zsh/*/*\n/usr/share/fish/*/*\n",
         env!("CARGO_PKG_LICENSE"),

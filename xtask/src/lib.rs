@@ -7,6 +7,7 @@ pub mod guest;
 pub mod kernels;
 pub mod mpi;
 pub mod setup;
+pub mod tarball;
 pub mod truth;
 
 use anyhow::{Context, Result};
@@ -56,9 +57,13 @@ pub fn as_root(shell: &Shell, program: impl AsRef<OsStr>) -> Cmd<'_> {
     }
 }
 
-/// Builds the release binary, and gives its path.
+/// The arguments of `cargo build` for all that is installed.
+const PRODUCT: &str = "--release --locked --package ballast --package ballast-ffi --package ballast-dlb \
+                       --package ballast-dlb-mpi --lib --bins --example dlb_run --example dlb_taskset";
+
+/// Builds the release binary, with the DLB library beside it, and gives the binary's path.
 pub fn build_ballast() -> Result<PathBuf> {
     let shell = shell()?;
-    cmd!(shell, "cargo build --release --locked --package ballast").run()?;
+    cmd!(shell, "cargo build").args(PRODUCT.split_whitespace()).run()?;
     Ok(target().join("release/ballast"))
 }

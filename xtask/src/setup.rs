@@ -38,7 +38,7 @@ pub fn basics(shell: &Shell) -> Result<()> {
 /// What the tests and the benchmarks need besides.
 pub fn test_tools(shell: &Shell) -> Result<()> {
     let packages = "mpich libmpich-dev gfortran python3-mpi4py python3-venv lammps hpcc libopenblas0-pthread \
-                    libomp5-14 cppcheck shellcheck procps util-linux bsdutils curl tmux systemd iproute2 hwloc-nox";
+                    libomp5-14 cppcheck shellcheck procps util-linux bsdutils curl tmux systemd iproute2 hwloc-nox cmake";
     let witnesses = [
         "mpicc.mpich",
         "mpicc.openmpi",
@@ -48,6 +48,7 @@ pub fn test_tools(shell: &Shell) -> Result<()> {
         "cppcheck",
         "shellcheck",
         "hwloc-distrib",
+        "cmake",
     ];
     apt::install(shell, &packages.split_whitespace().collect::<Vec<_>>(), &witnesses)?;
     crate::dist::tools(shell)?;

@@ -38,7 +38,7 @@ enum Task {
         #[arg(trailing_var_arg = true)]
         command: Vec<String>,
     },
-    /// Build a .deb and an .rpm in target/dist
+    /// Build a .deb, an .rpm and a tarball in target/dist
     Dist,
     /// Measure what Ballast costs and how right it is
     Bench(bench::Options),
@@ -81,6 +81,7 @@ fn dist(shell: &Shell) -> Result<()> {
     for package in xtask::dist::build(shell, &xtask::build_ballast()?)? {
         println!("{}", package.display());
     }
+    println!("{}", xtask::tarball::build(shell)?.display());
     Ok(())
 }
 

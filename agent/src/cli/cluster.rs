@@ -12,9 +12,9 @@ use crate::{
     },
     kernel::child::Credentials,
     record::{Record, file, merge::merge},
-    serve::{client, wire::Request},
 };
 use anyhow::{Context, Result, ensure};
+use ballast_common::{client, wire::Request};
 use itertools::Itertools;
 use std::{
     env, fs,

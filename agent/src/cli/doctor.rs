@@ -11,14 +11,14 @@ use crate::{
         sched::{Class, SELF},
         sched_ext,
     },
-    serve::{
-        client,
-        wire::{Request, Welcome},
-    },
 };
 use anstyle::AnsiColor;
 use anyhow::{Context, Result, ensure};
-use ballast_common::units::{KernelPid, Pid};
+use ballast_common::{
+    client,
+    units::{KernelPid, Pid},
+    wire::{Request, Welcome},
+};
 use std::{
     process::{Command, ExitCode, Stdio},
     sync::Arc,

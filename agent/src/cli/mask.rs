@@ -3,19 +3,22 @@
 use super::output;
 use crate::{
     control::{
-        dossier::Enforcer,
         journal::Journal,
-        order::{Line, Order, Outcome, Rank, Setting},
+        order::{Rank, Setting},
         target::Target,
     },
     cpus::CpuSet,
     discover::{identity::Identity, scout},
     kernel::sched,
     report::words::plain,
-    serve::{client, wire::Request},
 };
 use anyhow::Result;
-use ballast_common::units::{KernelPid, Pid};
+use ballast_common::{
+    client,
+    order::{Enforcer, Line, Order, Outcome},
+    units::{KernelPid, Pid},
+    wire::Request,
+};
 use clap::{Subcommand, value_parser};
 use itertools::Itertools;
 use nix::unistd::Uid;
@@ -130,6 +133,7 @@ fn table(lines: &[Line]) -> String {
         let flags = [
             (line.lends, if line.in_kernel { "lends by sched_ext" } else { "lends" }),
             (line.borrows, "borrows"),
+            (line.cooperates, "cooperates"),
         ]
         .into_iter()
         .filter(|it| it.0);

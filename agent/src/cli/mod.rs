@@ -10,22 +10,24 @@ mod mask;
 mod observer;
 mod output;
 mod place;
+mod preload;
 mod run;
 mod signals;
 mod steer;
 mod top;
 
 use crate::{
-    control::{
-        guard,
-        order::{Order, Outcome},
-    },
-    discover::identity::Scheduler,
+    control::guard,
     record::{self, merge::merge},
     report::{jobs, prometheus, words::count},
-    serve::{self, client, config::Source, wire::Request},
+    serve::{self, config::Source},
 };
 use anyhow::Result;
+use ballast_common::{
+    client,
+    order::{Order, Outcome, Scheduler},
+    wire::Request,
+};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use output::OutputArgs;
 use std::{io::Write, path::PathBuf, process::ExitCode};

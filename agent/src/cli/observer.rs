@@ -1,28 +1,26 @@
 //! Who measures and steers the command of a `ballast run`: the node's agent, or an engine of its own.
 
-use super::{cluster::Cluster, mask, signals::Signals};
+use super::{
+    cluster::Cluster,
+    mask,
+    preload::{self, Preload},
+    signals::Signals,
+};
 use crate::{
-    control::{
-        journal::Journal,
-        lending::Consent,
-        order::{Order, Outcome},
-        pilot::Pilot,
-        reading::Reading,
-        target::Target,
-    },
-    discover::identity::{RunTag, Scheduler, Wishes},
+    control::{journal::Journal, lending::Consent, pilot::Pilot, reading::Reading, target::Target},
+    discover::identity::{RunTag, Wishes},
     engine::{Engine, Options},
     kernel::{self, features},
     measure::{rate::FULL_BUDGET, workshop::Treatment, worlds},
     record::Record,
-    serve::{
-        client,
-        config::Permission,
-        wire::{Request, Welcome},
-    },
 };
 use anyhow::{Context, Result, ensure};
-use ballast_common::units::{Nanos, Pid};
+use ballast_common::{
+    client,
+    order::{Order, Outcome, Scheduler},
+    units::{Nanos, Pid},
+    wire::{Permission, Request, Welcome},
+};
 use itertools::Itertools;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use std::{process::ExitStatus, sync::Arc, time::Duration};
@@ -35,7 +33,7 @@ const PROCESSES: u32 = 320;
 pub(super) enum Choice {
     Agent,
     Embedded,
-    /// Nothing is measured, and the ranks are steered as far as a user may steer their own.
+    /// The DLB library measures, if it is there, and the ranks are steered as far as a user may steer their own.
     Unprivileged,
     /// This is a login node, and the ranks will be on nodes with agents.
     Elsewhere,
@@ -44,7 +42,7 @@ pub(super) enum Choice {
 pub(super) enum Observer {
     Agent,
     Embedded(Box<Engine>),
-    Unprivileged(Arc<Pilot>, Wishes),
+    Unprivileged(Arc<Pilot>, Wishes, Option<Preload>),
     Elsewhere,
 }
 
@@ -86,13 +84,17 @@ impl Choice {
         }
         ensure!(!borrows, "--borrow needs the agent, or root");
         ensure!(!in_kernel, "sched_ext needs the agent, or root");
-        if steers && !wishes.exact && !wishes.rebalance {
+        let has_library = preload::library().is_some();
+        if !wishes.rebalance && (has_library || steers && !wishes.exact) {
             return Ok(Self::Unprivileged);
         }
-        privilege.context("no agent watches this process").map(|()| Self::Embedded)
+        let lack = if has_library { "" } else { ", libdlb_mpi.so is not installed beside ballast" };
+        privilege
+            .with_context(|| format!("no agent watches this process{lack}"))
+            .map(|()| Self::Embedded)
     }
 
-    pub(super) fn start(self, wishes: &Wishes) -> Result<Observer> {
+    pub(super) fn start(self, wishes: &Wishes, preload: Option<Preload>) -> Result<Observer> {
         let (journal, wishes) = (Journal::beside(&client::socket())?, wishes.clone());
         // An engine of its own has root's privilege, whoever the job runs as.
         let consent = Consent { sharing: Box::new(|uid| uid == 0), sched_ext: Box::new(|_| true) };
@@ -100,7 +102,11 @@ impl Choice {
             Self::Agent => return Ok(Observer::Agent),
             Self::Elsewhere => return Ok(Observer::Elsewhere),
             Self::Unprivileged => {
-                return Ok(Observer::Unprivileged(Pilot::start(journal, None, consent)?, wishes));
+                return Ok(Observer::Unprivileged(
+                    Pilot::start(journal, None, None, consent)?,
+                    wishes,
+                    preload,
+                ));
             }
             Self::Embedded => {}
         }
@@ -119,6 +125,7 @@ impl Choice {
             policy: Box::new(move |_| treatment.clone()),
             wishes: Box::new(move |_| Ok(wishes.clone())),
             journal,
+            bulletin: None,
             consent,
         })?;
         if exact {
@@ -166,10 +173,10 @@ impl Observer {
             while health.is_ok() {
                 let interrupted = match self {
                     Self::Embedded(engine) => engine.work(Some(signals.fd()), None),
-                    Self::Unprivileged(pilot, wishes) => {
+                    Self::Unprivileged(pilot, wishes, _) if wishes.steer() => {
                         scout(pilot, wishes, signals, &mut last_news)
                     }
-                    Self::Agent | Self::Elsewhere => break,
+                    Self::Unprivileged(..) | Self::Agent | Self::Elsewhere => break,
                 };
                 match interrupted {
                     Ok(true) => break,
@@ -187,7 +194,7 @@ impl Observer {
         match self {
             Self::Elsewhere => Ok(Record::default()),
             Self::Agent => client::ask(&Request::Run(tag.id.clone())),
-            Self::Unprivileged(pilot, _) => {
+            Self::Unprivileged(pilot, wishes, preload) => {
                 let pids = pilot.ranks().iter().map(|rank| rank.identity.pid).collect_vec();
                 let notes = pilot
                     .land(&pids, |_| true)
@@ -195,12 +202,18 @@ impl Observer {
                     .flatten()
                     .flat_map(|it| it.notes)
                     .unique();
-                let none = pids.is_empty().then(|| "No rank was found to steer".into());
-                let problems = [Record::UNMEASURED.into()]
-                    .into_iter()
-                    .chain(none)
-                    .chain(notes.map(|it| format!("Steering: {it}")));
-                Ok(Record { problems: problems.collect(), ..Record::default() })
+                let none = (pids.is_empty() && wishes.steer())
+                    .then(|| "No rank was found to steer".into());
+                let unmeasured =
+                    || Record { problems: vec![Record::UNMEASURED.into()], ..Record::default() };
+                let mut record = preload.as_ref().map_or_else(unmeasured, Preload::record);
+                let lent = (wishes.lend && !record.worlds.is_empty()).then(|| {
+                    "Without the agent, time that was lent still counts as waiting".into()
+                });
+                record.problems.extend(
+                    none.into_iter().chain(lent).chain(notes.map(|it| format!("Steering: {it}"))),
+                );
+                Ok(record)
             }
             Self::Embedded(engine) => {
                 // A launcher that aborts a job may exit before the ranks that it killed.
@@ -215,7 +228,7 @@ impl Observer {
     pub(super) fn abandon(self) {
         match self {
             Self::Embedded(engine) => engine.abandon(),
-            Self::Unprivileged(pilot, _) => pilot.stop(),
+            Self::Unprivileged(pilot, ..) => pilot.stop(),
             Self::Agent | Self::Elsewhere => {}
         }
     }

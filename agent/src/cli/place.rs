@@ -2,12 +2,12 @@
 
 use super::{drawing, mask, output};
 use crate::{
-    control::{order::Order, placement, topology::Topology},
+    control::{placement, topology::Topology},
     cpus::CpuSet,
     kernel::sched,
 };
 use anyhow::{Context, Result, ensure};
-use ballast_common::units::RankId;
+use ballast_common::{order::Order, units::RankId};
 use clap::{Args, value_parser};
 use std::{
     fmt::Write,

@@ -7,6 +7,7 @@ use super::{
     launch::Launch,
     observer::Choice,
     output::OutputArgs,
+    preload::{self, Preload},
     signals::Signals,
     steer::{Preparation, SteerArgs},
 };
@@ -67,12 +68,22 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     let choice = Choice::make(&wishes, args.steer.borrow, user.is_some(), &cluster)?;
     let launch = Launch::new(&args.command, &|name| std::env::var(name).ok());
     let traits = || launch.traits(user.as_ref());
-    let Preparation { wishes, variables, remarks } =
-        args.steer.prepare(wishes, &launch, traits, choice != Choice::Unprivileged)?;
+    let library = preload::library().filter(|_| choice == Choice::Unprivileged);
+    let (preload, variables) = library.map(|it| Preload::new(&it, &launch)).transpose()?.unzip();
+    let remark =
+        "with neither the agent nor root, this preloads libdlb_mpi.so to time each MPI call";
+    let (variables, remarks) =
+        (variables.unwrap_or_default(), preload.iter().map(|_| remark.into()).collect());
+    let Preparation { wishes, variables, remarks } = args.steer.prepare(
+        Preparation { wishes, variables, remarks },
+        &launch,
+        traits,
+        choice != Choice::Unprivileged,
+    )?;
     for remark in remarks.iter().filter(|_| cluster.speaks()) {
         let _ = writeln!(io::stderr(), "ballast: {remark}");
     }
-    let (mut observer, tag) = (choice.start(&wishes)?, cluster.tag(wishes));
+    let (mut observer, tag) = (choice.start(&wishes, preload)?, cluster.tag(wishes));
     let uses_agents = observer.uses_agents();
     command.envs(variables).envs(uses_agents.then(|| (RunTag::VARIABLE, tag.value())));
     // Processes that outlive their parents stay in the tree that is measured.

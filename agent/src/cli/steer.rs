@@ -3,19 +3,19 @@
 use super::launch::{Launch, Traits};
 use crate::{
     control::{
-        self,
         lending::terms::yielding_gives_way,
         placement, seating,
         target::{YIELD, asks_for_pins},
         topology::Topology,
     },
-    discover::identity::{RunTag, Scheduler, Wishes},
+    discover::identity::{RunTag, Wishes},
     kernel::{
         sched::{self, SELF},
         sched_ext,
     },
 };
 use anyhow::{Context, Result};
+use ballast_common::order::{Order, Scheduler};
 use clap::{Args, value_parser};
 use itertools::Itertools;
 
@@ -76,12 +76,11 @@ impl SteerArgs {
     /// says that an agent or root will be there to make its waits give way.
     pub(super) fn prepare(
         &self,
-        wishes: Wishes,
+        mut preparation: Preparation,
         launch: &Launch,
         traits: impl FnOnce() -> Option<Traits>,
         is_helped: bool,
     ) -> Result<Preparation> {
-        let mut preparation = Preparation { wishes, ..Preparation::default() };
         if preparation.wishes.steer() {
             // hwloc's first use changes the environment for a moment, so it comes before the job starts.
             Topology::of_this_node()?;
@@ -97,7 +96,8 @@ impl SteerArgs {
             let cpus = launch.number("SLURM_CPUS_ON_NODE").unwrap_or(cpus);
             preparation.lend(launch, traits(), cpus, self.spare_threads, is_helped);
         }
-        if preparation.wishes.steer() && launch.may_use_ssh() {
+        if (preparation.wishes.steer() || !preparation.variables.is_empty()) && launch.may_use_ssh()
+        {
             preparation.forward(launch);
         }
         Ok(preparation)
@@ -134,11 +134,7 @@ impl Preparation {
             let topology = Topology::of_this_node()?;
             policy.check(&topology)?;
             if let Some(ranks) = launch.local_ranks() {
-                seating::check_room(
-                    &policy,
-                    ranks,
-                    &super::mask::give(&control::order::Order::List)?,
-                )?;
+                seating::check_room(&policy, ranks, &super::mask::give(&Order::List)?)?;
             }
         }
         self.wishes.place = Some(policy.to_string());

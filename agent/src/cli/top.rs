@@ -1,11 +1,8 @@
 //! `ballast top`: the terminal, the keys, and a refresh each second.
 
-use crate::{
-    report::top::Top,
-    serve::{client, wire::Request},
-};
+use crate::report::top::Top;
 use anyhow::{Result, ensure};
-use ballast_common::units::Cpu;
+use ballast_common::{client, units::Cpu, wire::Request};
 use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyCode, KeyModifiers},

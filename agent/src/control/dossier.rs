@@ -9,22 +9,10 @@ use super::{
     table::Tenant,
     target::{Origin, ProcessId, Target},
 };
-use crate::{cpus::CpuSet, discover::identity::Scheduler};
+use crate::cpus::CpuSet;
 use anyhow::{Result, ensure};
+use ballast_common::order::{Enforcer, Scheduler};
 use serde::{Deserialize, Serialize};
-
-/// How a mask is enforced.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub enum Enforcer {
-    /// A cpuset where the process can safely have one, and else affinity
-    #[default]
-    Auto,
-    /// A cpuset below the process's own cgroup, which it cannot escape
-    Cpuset,
-    /// Each thread's affinity; a thread that strays is brought back
-    Affinity,
-}
 
 /// The CPUs that a launch was placed on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +52,8 @@ pub struct Dossier {
     pub scheduler: Option<Scheduler>,
     /// Whether it and its descendants ask for other jobs' waiting time.
     pub borrows: bool,
+    /// Whether it does so through the DLB library, which moves its threads itself, and lends too.
+    pub cooperates: bool,
 }
 
 fn cpuset_of(target: &Target) -> Result<CpuSet> {
@@ -79,7 +69,7 @@ impl Dossier {
         let start: CpuSet = pins.values().collect();
         ensure!(!start.is_empty(), "process {} has ended", target.id.pid);
         pins.retain(|_, pin| *pin != start);
-        let (applied, fence, room, reservation, loan, lends, scheduler, borrows) =
+        let (applied, fence, room, reservation, loan, lends, scheduler, borrows, cooperates) =
             Default::default();
         let (id, uid, mut origin) = (target.id, target.user()?, target.origin().clone());
         // A launcher that has the whole cpuset follows it, if it grows.
@@ -97,6 +87,7 @@ impl Dossier {
             lends,
             scheduler,
             borrows,
+            cooperates,
         };
         let bound = dossier.within(cpuset, &start);
         Ok((dossier, Tenant::new(start, bound)))
@@ -130,6 +121,7 @@ impl Dossier {
             scheduler: earlier.scheduler,
             origin: earlier.origin.clone(),
             borrows: earlier.borrows,
+            cooperates: earlier.cooperates,
             room: earlier.room.clone(),
             ..self
         }

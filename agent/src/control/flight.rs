@@ -10,7 +10,6 @@ use super::{
 };
 use crate::{
     cpus::CpuSet,
-    discover::identity::Scheduler,
     kernel::{
         self,
         sched_ext::{Ejection, Reign},
@@ -18,7 +17,10 @@ use crate::{
     lock,
     record::{Lending, Steering},
 };
-use ballast_common::units::{Nanos, Pid};
+use ballast_common::{
+    order::Scheduler,
+    units::{Nanos, Pid},
+};
 use itertools::Itertools;
 use std::{
     collections::{HashMap, HashSet},
@@ -186,9 +188,17 @@ impl Flight {
         let askers = state
             .dossiers
             .values()
-            .filter(|it| it.borrows && (it.loan.is_none() || Some(it.id) == own));
-        let askers =
-            askers.sorted_by_key(|it| (Some(it.id) != own, it.uid != lender)).filter(|it| {
+            .filter(|it| it.borrows && (it.loan.is_none() || Some(it.id) == own))
+            // Users of the DLB library ask unbidden, and need not be told that they are strangers.
+            .filter(|it| {
+                !it.cooperates
+                    || means.bulletin.is_some()
+                        && it.uid == lender
+                        && ranks.iter().all(|rank| rank.target.id != it.id)
+            });
+        let askers = askers
+            .sorted_by_key(|it| (Some(it.id) != own, it.cooperates, it.uid != lender))
+            .filter(|it| {
                 let is_new_stranger =
                     it.uid != lender && Some(it.id) != own && !self.refused.contains(&it.id);
                 if is_new_stranger && !means.lets_share([lender, it.uid]) {

@@ -27,6 +27,8 @@ pub struct Loan {
     pub levers: Vec<Lever>,
     /// Whether `sched_ext` does the lending.
     pub in_kernel: bool,
+    /// Whether the process moves its own threads, which are then left where they are.
+    pub moves_itself: bool,
 }
 
 impl Loan {
@@ -36,7 +38,7 @@ impl Loan {
         let is_special = |tid: &Pid| Class::of(*tid).is_ok_and(|class| class != Class::NORMAL);
         let special = masks.keys().copied().filter(is_special).collect();
         let children = target.children();
-        Self { engine, masks, children, special, levers, in_kernel: false }
+        Self { engine, masks, children, special, levers, in_kernel: false, moves_itself: false }
     }
 
     /// The masks that the threads which are there `now` would have without the loan.
@@ -54,6 +56,9 @@ impl Loan {
     /// born meanwhile and inherited either, unless they have `own_entries`.
     pub fn undo(&self, target: &Target, mask: &CpuSet, own_entries: impl Fn(Pid) -> bool) {
         self.restore_groups();
+        if self.moves_itself {
+            return;
+        }
         let now = target.masks();
         let whole: CpuSet = self.masks.values().collect();
         let plan = pins::carry_over(&self.at_home(&now), &self.masks, &whole, mask);

@@ -1,9 +1,8 @@
-//! What users ask of the table. The agent carries an order out for them, and without one they do it
+//! Carries out what users ask of the table. The agent does that for them, and without one they do it
 //! themselves, by the same code.
 
 use super::{
     cgroup,
-    dossier::Enforcer,
     journal::Journal,
     placement::Policy,
     seating::{free, plan},
@@ -11,57 +10,14 @@ use super::{
     table::Conflict,
     target::Target,
 };
-use crate::{
-    cpus::CpuSet,
-    discover::identity::{Identity, Scheduler},
-    record::user_and_job,
-};
+use crate::{cpus::CpuSet, discover::identity::Identity, record::user_and_job};
 use anyhow::{Context, Result, bail, ensure};
-use ballast_common::units::{Pid, RankId};
+use ballast_common::{
+    order::{Enforcer, Line, Order, Outcome},
+    units::Pid,
+};
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, sync::Arc};
-
-/// One order.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Order {
-    /// A line for each rank, and for each process that is steered.
-    List,
-    /// A line for this process.
-    Get(Pid),
-    /// Gives a process a mask.
-    Set {
-        /// The process.
-        pid: Pid,
-        /// The mask.
-        cpus: Box<CpuSet>,
-        /// Whether CPUs are taken from their owners.
-        steal: bool,
-        /// How the mask is enforced.
-        enforcer: Enforcer,
-    },
-    /// Gives a process the masks that it started with.
-    Reset(Pid),
-    /// Places a job's ranks by a policy.
-    Place {
-        /// The job's id.
-        job: String,
-        /// The policy's text.
-        policy: String,
-    },
-    /// Turns a job's lending on or off.
-    Lend {
-        /// The job's id.
-        job: String,
-        /// Which.
-        on: bool,
-        /// The scheduler to lend with.
-        scheduler: Scheduler,
-    },
-    /// A process and its descendants ask for other jobs' waiting time.
-    Borrow(Pid),
-}
 
 /// A running rank.
 #[derive(Clone)]
@@ -72,46 +28,6 @@ pub struct Rank {
     pub target: Arc<Target>,
 }
 
-/// One process, as the table has it.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Line {
-    /// Its id.
-    pub pid: Pid,
-    /// Its user.
-    pub uid: u32,
-    /// Its name.
-    pub program: String,
-    /// Its job, if it is a rank.
-    pub job: Option<String>,
-    /// Its rank.
-    pub rank: Option<RankId>,
-    /// Where its threads may run, by the kernel's word. Guests on others' CPUs are left out.
-    pub mask: CpuSet,
-    /// The part of that which it owns.
-    pub owns: CpuSet,
-    /// Its mask before anything was done.
-    pub start: CpuSet,
-    /// What has been stolen from it.
-    pub lost: CpuSet,
-    /// What holds it to its mask, if it is steered.
-    pub enforcer: Option<Enforcer>,
-    /// Whether it lends its waiting time.
-    pub lends: bool,
-    /// Whether `sched_ext` does that.
-    pub in_kernel: bool,
-    /// Whether it asks for other jobs'.
-    pub borrows: bool,
-}
-
-/// What came of an order.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Outcome {
-    /// The processes that it was about, as they are now.
-    pub lines: Vec<Line>,
-    /// What the user should know.
-    pub notes: Vec<String>,
-}
-
 /// Who gives an order, and what there is to steer.
 pub struct Setting<'a> {
     /// The journal.
@@ -120,23 +36,6 @@ pub struct Setting<'a> {
     pub uid: u32,
     /// The node's ranks.
     pub ranks: &'a [Rank],
-}
-
-impl Order {
-    /// The process that it names.
-    pub fn pid(&mut self) -> Option<&mut Pid> {
-        match self {
-            Self::Get(pid) | Self::Reset(pid) | Self::Borrow(pid) | Self::Set { pid, .. } => {
-                Some(pid)
-            }
-            Self::List | Self::Place { .. } | Self::Lend { .. } => None,
-        }
-    }
-
-    /// Whether it changes anything.
-    pub fn steers(&self) -> bool {
-        !matches!(self, Self::List | Self::Get(_))
-    }
 }
 
 impl Setting<'_> {
@@ -190,8 +89,11 @@ impl Setting<'_> {
                 }
                 steward.commit(None)?;
             }
-            Order::Borrow(pid) => {
-                steward.entry(*pid).into_iter().for_each(|(dossier, _)| dossier.borrows = true);
+            Order::Borrow(pid) | Order::Cooperate(pid) => {
+                if let Some((dossier, _)) = steward.entry(*pid) {
+                    (dossier.borrows, dossier.cooperates) =
+                        (true, matches!(order, Order::Cooperate(_)));
+                }
                 steward.commit(None)?;
             }
         }
@@ -320,7 +222,8 @@ impl Setting<'_> {
                 enforcer: tenant.is_steered().then_some(enforcer),
                 lends: tenant.lent.is_some(),
                 in_kernel: dossier.loan.as_ref().is_some_and(|it| it.in_kernel),
-                borrows: dossier.borrows,
+                borrows: dossier.borrows && !dossier.cooperates,
+                cooperates: dossier.cooperates,
             })
         };
         pids.iter().filter_map(line).collect()

@@ -4,7 +4,10 @@
 use super::{
     flight::{Crew, Flight},
     journal::{Journal, View},
-    lending::{Consent, Means, Session},
+    lending::{
+        Consent, Means, Session,
+        bridge::{self, Bridge, Bridges},
+    },
     order::Rank,
     pulse::Pulse,
     reading::Reading,
@@ -19,7 +22,10 @@ use crate::{
     record::Steering,
 };
 use anyhow::{Result, anyhow};
-use ballast_common::units::{Nanos, Pid};
+use ballast_common::{
+    bulletin::Bulletin,
+    units::{Nanos, Pid},
+};
 use itertools::Itertools;
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -67,6 +73,7 @@ impl Pilot {
     pub fn start(
         journal: Journal,
         programs: Option<&Programs>,
+        bulletin: Option<&'static Bulletin>,
         consent: Consent,
     ) -> Result<Arc<Self>> {
         let ((alarm, stirs), (riders, flights, seating, is_flying, thread)) =
@@ -74,7 +81,7 @@ impl Pilot {
         let engine = Target::open(Pid(std::process::id()))?.id;
         let (desks, sched_ext) =
             programs.map(|it| (Arc::clone(&it.desks), Arc::clone(&it.sched_ext))).unzip();
-        let means = Means { journal, engine, desks, alarm, sched_ext, consent };
+        let means = Means { journal, engine, desks, alarm, sched_ext, bulletin, consent };
         let pilot = Arc::new(Self { means, riders, flights, seating, is_flying, thread });
         let own = Arc::clone(&pilot);
         *lock(&pilot.thread) =
@@ -85,6 +92,11 @@ impl Pilot {
     /// The journal.
     pub fn journal(&self) -> &Journal {
         &self.means.journal
+    }
+
+    /// Tells the users of the DLB library that some mask has changed.
+    pub fn announce_masks(&self) {
+        self.means.bulletin.inspect(|it| _ = it.edition.fetch_add(1, Relaxed));
     }
 
     /// The ranks that it knows.
@@ -185,6 +197,7 @@ impl Pilot {
     fn fly(&self, stirs: &mpsc::Receiver<bool>) {
         kernel::hurry();
         let (mut view, mut pulse, mut pause) = (View::default(), None::<Pulse>, STEP);
+        let mut bridges = Bridges::default();
         loop {
             let stirred = if self.is_flying() {
                 stirs.recv_timeout(pause.into()).ok()
@@ -196,11 +209,13 @@ impl Pilot {
                 for flight in flights.values_mut() {
                     flight.end_session(&self.means);
                 }
+                bridges.end(&self.means);
             }
             if stirred == Some(false) {
                 return flights.clear();
             }
-            let (is_busy, took) = kernel::cost_of(|| self.step(flights, &mut view, &mut pulse));
+            let (is_busy, took) =
+                kernel::cost_of(|| self.step(flights, &mut bridges, &mut view, &mut pulse));
             // Threads are born in bursts, of which only the first is announced.
             pause = match stirred {
                 Some(_) => Nanos::millis(1) + took,
@@ -215,6 +230,7 @@ impl Pilot {
     fn step(
         &self,
         flights: &mut HashMap<Key, Flight>,
+        bridges: &mut Bridges,
         view: &mut View,
         pulse: &mut Option<Pulse>,
     ) -> bool {
@@ -249,7 +265,9 @@ impl Pilot {
         for (_, mut flight) in flights.extract_if(|key, _| !crews.contains_key(key)) {
             flight.end_session(&self.means);
         }
-        if pulse.is_none() && crews.values().any(|crew| crew.lends) {
+        let has_bridges =
+            self.means.bulletin.is_some() && bridge::candidates(&view.state).next().is_some();
+        if pulse.is_none() && (has_bridges || crews.values().any(|crew| crew.lends)) {
             *pulse = Pulse::start(self.journal().clone(), self.means.engine)
                 .inspect_err(|error| tracing::warn!("{error:#}"))
                 .ok();
@@ -258,19 +276,32 @@ impl Pilot {
         for (key, crew) in &crews {
             flights.entry(key.clone()).or_default().step(&self.means, view, crew, &all);
         }
+        if self.means.bulletin.is_some() {
+            view.follow(self.journal());
+            bridges.step(&self.means, &view.state);
+        }
         self.report(flights);
         let has_debts = self
-            .settle_debts(flights, view)
+            .settle_debts(flights, bridges, view)
             .inspect_err(|error| tracing::warn!("{error:#}"))
             .is_err();
-        has_debts || crews.values().any(|crew| crew.lends || crew.rebalances)
+        has_debts || has_bridges || crews.values().any(|crew| crew.lends || crew.rebalances)
     }
 
     /// Undoes the loans that a session could not, since the journal was not to be had.
-    fn settle_debts(&self, flights: &HashMap<Key, Flight>, view: &mut View) -> Result<()> {
+    fn settle_debts(
+        &self,
+        flights: &HashMap<Key, Flight>,
+        bridges: &Bridges,
+        view: &mut View,
+    ) -> Result<()> {
         view.follow(self.journal());
-        let in_use: HashSet<_> =
-            flights.values().flat_map(|it| &it.session).flat_map(Session::pids).collect();
+        let in_use: HashSet<_> = flights
+            .values()
+            .flat_map(|it| &it.session)
+            .flat_map(Session::pids)
+            .chain(bridges.open.iter().flat_map(Bridge::pids))
+            .collect();
         let loans = view
             .state
             .dossiers

@@ -3,7 +3,7 @@
 use super::{
     dossier::Reservation,
     journal::Journal,
-    order::{Line, Rank},
+    order::Rank,
     placement::{self, Policy},
     steward::Steward,
     table::Conflict,
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{cpus::CpuSet, kernel::sched, lock};
 use anyhow::{Context, Result};
-use ballast_common::units::Pid;
+use ballast_common::{order::Line, units::Pid};
 use itertools::Itertools;
 use std::{collections::HashMap, sync::Mutex};
 

@@ -8,27 +8,15 @@ use super::{
 };
 use crate::cpus::CpuSet;
 use anyhow::Result;
-use ballast_common::units::{Cpu, KernelPid, Pid};
+use ballast_common::{
+    order::Scheduler,
+    units::{Cpu, KernelPid, Pid},
+};
 use nix::unistd::User;
 use procfs::process::Process;
-use serde::{Deserialize, Serialize};
 use std::io::Read;
 
 const MAX_COMMAND_BYTES: u64 = 1024;
-
-/// The scheduler that a job is to lend with.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub enum Scheduler {
-    /// The second of these where it is available and allowed, and else the first
-    #[default]
-    Auto,
-    /// The kernel's own, steered through affinity and priorities
-    Stock,
-    /// Ballast's, which schedules the whole node meanwhile
-    #[value(name = "sched_ext", alias = "sched-ext")]
-    SchedExt,
-}
 
 /// What a `ballast run` asks to be done with its ranks, beyond sampling them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

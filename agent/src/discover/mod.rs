@@ -14,6 +14,7 @@ pub mod memo;
 pub mod names;
 pub mod owners;
 pub mod scout;
+pub mod shared;
 pub mod slurm;
 pub mod source;
 pub mod survey;

@@ -124,7 +124,9 @@ impl Crew {
     /// Has the followers that want to look again do so.
     pub(super) fn retry(&mut self) {
         for (&tgid, post) in &mut self.posts {
-            if post.follower.as_ref().is_some_and(|it| it.wants_retry) && post.events.is_empty() {
+            if post.follower.as_ref().is_some_and(|it| it.wants_retry || it.wants_sheet())
+                && post.events.is_empty()
+            {
                 post.events.push(Event {
                     kind: Kind::UNSEEN,
                     tgid,

@@ -22,6 +22,7 @@ use crate::{
 };
 use anyhow::Result;
 use ballast_common::{
+    bulletin::Bulletin,
     event::{Drops, Event, Kind},
     units::{KernelPid, Nanos, Pid},
 };
@@ -53,6 +54,8 @@ pub struct Options {
     pub wishes: Hearing,
     /// Where steering is journalled.
     pub journal: Journal,
+    /// Where the DLB library is told of offers and masks.
+    pub bulletin: Option<&'static Bulletin>,
     /// What the operator allows.
     pub consent: Consent,
 }
@@ -93,12 +96,20 @@ pub fn is_in_tree(process: &Process, root: Option<Pid>) -> bool {
 impl Engine {
     /// Loads the kernel programs, and starts to look for MPI in processes that get new code.
     pub fn start(options: Options) -> Result<Self> {
-        let Options { tree_root, processes, reading_interval, policy, wishes, journal, consent } =
-            options;
+        let Options {
+            tree_root,
+            processes,
+            reading_interval,
+            policy,
+            wishes,
+            journal,
+            bulletin,
+            consent,
+        } = options;
         let programs = Programs::load(tree_root, processes)?;
         programs.prober.prepare(Probe::FinalizeCalled)?;
         programs.prober.prepare(Probe::InitReturns)?;
-        let pilot = Pilot::start(journal, Some(&programs), consent)?;
+        let pilot = Pilot::start(journal, Some(&programs), bulletin, consent)?;
         let boarding = Arc::clone(&pilot);
         let herald = move |identity: &_, is_starting| {
             boarding.board(identity, wishes(identity), is_starting);
@@ -215,6 +226,9 @@ impl Engine {
                 Report::News(News::OpenMp) => {
                     self.ledger.members.entry(tgid).and_modify(|it| it.admission.open_mp = true);
                 }
+                Report::News(News::Sheet(file)) => {
+                    self.ledger.members.entry(tgid).and_modify(|it| it.sheet = Some(file.into()));
+                }
                 Report::Lost | Report::News(News::Refused) => lost.push(tgid),
             }
         }
@@ -223,7 +237,10 @@ impl Engine {
             read |= event.kind == Kind::ENDED;
             match event.kind {
                 Kind::CROWDED | Kind::NEW_CPU => read = true,
-                Kind::READY => read |= self.pilot.is_flying(),
+                Kind::READY => {
+                    read |= self.pilot.is_flying();
+                    self.crew.retry();
+                }
                 Kind::BORN => self.pilot.stir(),
                 _ => self.crew.post(event),
             }

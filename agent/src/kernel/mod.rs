@@ -4,6 +4,7 @@
 #![expect(unsafe_code, reason = "bpf(2), perf_event_open(2), mmap and fork are raw")]
 
 mod btf;
+pub mod bulletin;
 pub mod child;
 pub mod closer;
 pub mod desks;

@@ -15,7 +15,7 @@ use crate::{
         identity::Identity,
         launcher::{Environment, Seat},
         library::Backing,
-        scout,
+        scout, shared,
         survey::{Mapping, Surveyor},
     },
     kernel::{self, hold::Hold, uprobes::Attachment},
@@ -23,15 +23,19 @@ use crate::{
 use anyhow::{Context, Result};
 use ballast_common::{
     event::{Event, Kind},
+    sheet,
     units::{KernelPid, Pid},
     unwind::Owner,
     window::{Process, Window},
 };
 use itertools::Itertools;
-use std::sync::Arc;
+use std::{fs::File, sync::Arc};
 
 /// So much `.eh_frame`, some 20 ms of work, is compiled on the chance that its code runs.
 const EAGER_BYTES: u64 = 2 << 20;
+
+/// DLB's own library has no sheet to be found.
+const SHEET_TRIES: u8 = 100;
 
 /// The problem of a process whose files hang.
 pub const HUNG: &str = "some code could not be read, since its file system does not answer";
@@ -46,6 +50,8 @@ pub enum News {
     Legible,
     /// It has loaded an OpenMP runtime.
     OpenMp,
+    /// It uses the DLB library, which keeps its times in this file.
+    Sheet(File),
     /// Its figures are worse than they could be, for this reason.
     Problem(String),
 }
@@ -60,6 +66,8 @@ pub struct Follower {
     published: Option<Published>,
     probes: Probes,
     place: Option<Arc<()>>,
+    /// How many more times to look for a sheet, once the DLB library has been seen.
+    sheet_tries: Option<u8>,
     /// Whether it is worth looking again later: a file system hung, or there was no room.
     pub wants_retry: bool,
 }
@@ -95,6 +103,7 @@ impl Follower {
             published: None,
             probes,
             place: None,
+            sheet_tries: None,
             wants_retry: false,
         })
     }
@@ -102,6 +111,22 @@ impl Follower {
     /// The probes that are in the process.
     pub fn into_attachments(self) -> Vec<Attachment> {
         self.probes.attachments
+    }
+
+    /// Whether the process has the DLB library, and may yet make its sheet.
+    pub fn wants_sheet(&self) -> bool {
+        self.sheet_tries.is_some_and(|tries| tries > 0)
+    }
+
+    fn look_for_sheet(&mut self, mappings: &[Mapping], tell: &dyn Fn(News)) {
+        let mut names = mappings.iter().filter_map(|it| it.image()?.soname.as_deref());
+        if names.any(|name| name.starts_with("libdlb"))
+            && let tries @ 1.. = self.sheet_tries.get_or_insert(SHEET_TRIES)
+        {
+            let (process, name) = (&self.surveyor.process, format!("/memfd:{} ", sheet::NAME));
+            let sheet = process.status().ok().and_then(|it| shared::open(process, it.euid, &name));
+            *tries = sheet.map(|it| tell(News::Sheet(it))).map_or(*tries - 1, |()| 0);
+        }
     }
 
     /// Whether the process has been adopted.
@@ -148,6 +173,7 @@ impl Follower {
         if mappings.iter().filter_map(|it| it.image()?.soname.as_deref()).any(scout::is_open_mp) {
             tell(News::OpenMp);
         }
+        self.look_for_sheet(&mappings, tell);
         if self.wants_retry {
             tell(News::Problem(HUNG.into()));
         }

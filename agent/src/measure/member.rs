@@ -1,6 +1,6 @@
 //! One measured process, as of the last reading of the kernel's maps.
 
-use super::{estimate::Counters, ledger::Admission};
+use super::{estimate::Counters, ledger::Admission, sheets};
 use crate::{
     discover::{
         identity::Identity,
@@ -11,11 +11,14 @@ use crate::{
 };
 use anyhow::Result;
 use ballast_common::{
+    sheet,
     units::Nanos,
     window::{Evidence, Process},
 };
 use std::{
     collections::BTreeSet,
+    fs::File,
+    sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -54,6 +57,10 @@ pub struct Member {
     pub sampling_period: Nanos,
     /// What was done to it.
     pub steering: Option<record::Steering>,
+    /// Where the DLB library keeps its times, if it has that.
+    pub sheet: Option<Arc<File>>,
+    /// What that held at the last reading.
+    exact: Option<sheet::Copy>,
     /// Its live threads.
     pub live: Vec<record::Thread>,
     ended: Vec<record::Thread>,
@@ -72,6 +79,8 @@ impl Member {
             admission,
             sampling_period,
             steering,
+            sheet: None,
+            exact: None,
             live,
             ended,
             probe_time,
@@ -142,6 +151,14 @@ impl Member {
         }
         (self.process, self.read_at, self.probe_time[0]) = (process, now, Nanos::ZERO);
         self.live.clear();
+        if let Some(file) = &self.sheet {
+            // A process that was killed has left its meters running.
+            let end = if process.ended == Nanos::ZERO { kernel::now() } else { process.ended };
+            match sheet::Copy::read(file, end) {
+                Ok(copy) => self.exact = Some(copy),
+                Err(error) => self.note(format!("the library's own times were not used: {error}")),
+            }
+        }
         let cost = self.admission.probe_cost.unwrap_or_default();
         for mut counters in threads {
             let mut thread = counters.times(now, &process, cost, names);
@@ -186,7 +203,7 @@ impl Member {
         {
             first.role = Role::Caller;
         }
-        record::Rank {
+        let mut rank = record::Rank {
             rank: identity.seat.rank,
             host: node.host.clone(),
             pid: identity.pid,
@@ -202,12 +219,14 @@ impl Member {
             probes: self
                 .admission
                 .probe_cost
-                .map(|_| Probes { cost_ns: self.probe_time.into_iter().sum() }),
-            group: None,
+                .map(|_| Probes { cost_ns: self.probe_time.into_iter().sum(), by_library: false }),
             open_mp: self.admission.open_mp,
             steering: self.steering.clone(),
             problems: self.problems.iter().cloned().collect(),
             threads,
-        }
+            ..record::Rank::default()
+        };
+        self.exact.iter().for_each(|sheet| sheets::apply(sheet, &mut rank));
+        rank
     }
 }

@@ -9,5 +9,6 @@ pub mod ledger;
 pub mod member;
 mod probes;
 pub mod rate;
+pub mod sheets;
 pub mod workshop;
 pub mod worlds;

@@ -91,7 +91,11 @@ fn join(mut earlier: Rank, later: Rank) -> Rank {
     earlier.probes = earlier
         .probes
         .zip(later.probes)
-        .map(|(a, b)| super::Probes { cost_ns: a.cost_ns + b.cost_ns });
+        .map(|(a, b)| super::Probes { cost_ns: a.cost_ns + b.cost_ns, ..a });
+    // The library counts from the start, whoever reads it.
+    if !later.regions.is_empty() {
+        earlier.regions.clone_from(&later.regions);
+    }
     let lent_before = earlier.lending();
     let lending = later.steering.as_ref().and_then(|it| it.lending);
     let lending =

@@ -5,6 +5,7 @@ mod estimate;
 pub mod file;
 pub mod lent;
 pub mod merge;
+pub mod regions;
 pub mod store;
 pub mod summary;
 
@@ -49,7 +50,8 @@ pub struct Record {
 
 impl Record {
     /// The problem of a run that was only steered.
-    pub const UNMEASURED: &str = "Nothing was measured: that takes the agent, or root";
+    pub const UNMEASURED: &str =
+        "Nothing was measured: that takes the agent, root, or libdlb_mpi.so";
 
     /// The ranks of all worlds.
     pub fn ranks(&self) -> impl Iterator<Item = &Rank> + Clone {
@@ -138,7 +140,7 @@ pub struct Rank {
     pub program: String,
     /// The part of its life that was measured.
     pub window: Window,
-    /// Present if its calls were timed by probes, and not by samples.
+    /// Present if its calls were timed one by one, and not by samples.
     pub probes: Option<Probes>,
     /// Present if this stands for all of a node's ranks, as it does when it comes from Prometheus.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -149,6 +151,12 @@ pub struct Rank {
     /// Present if steering was asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub steering: Option<Steering>,
+    /// Whether only the DLB library has seen it. Its threads' time then all stands as time on a CPU.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_wall_only: bool,
+    /// The regions that it has named through that library.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub regions: Vec<Region>,
     /// Why its figures are worse than they could be.
     pub problems: Vec<String>,
     /// Its threads, the first one first.
@@ -165,6 +173,16 @@ impl Rank {
     pub fn borrowed_ns(&self) -> Nanos {
         self.threads.iter().map(|thread| thread.borrowed_ns).sum()
     }
+}
+
+/// One rank's time in a region.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Region {
+    /// What the program calls it.
+    pub name: String,
+    /// The time.
+    #[serde(flatten)]
+    pub times: ballast_common::talp::Times,
 }
 
 /// What was done to a rank because its owner asked.
@@ -236,6 +254,9 @@ pub enum Edge {
 pub struct Probes {
     /// The time that they added, which is counted as MPI time.
     pub cost_ns: Nanos,
+    /// Whether the times are those of the DLB library, inside the rank.
+    #[serde(default)]
+    pub by_library: bool,
 }
 
 /// What a thread is for. Evidence of an earlier role outweighs evidence of a later one.

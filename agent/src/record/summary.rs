@@ -6,6 +6,7 @@
 use super::{
     Edge, Estimate, FunctionTime, Rank, Record, Role, Thread, World, combined_error,
     lent::{self, Shared},
+    regions::{self, RegionSummary},
 };
 use crate::cpus::{CpuSet, ranges};
 use crate::discover::names::Functions;
@@ -29,14 +30,32 @@ pub struct Times {
     pub split: Split,
     /// The error of the first two.
     pub error_ns: Nanos,
-    /// Of all that, the time spent waiting for a CPU.
+    /// Absent where only the DLB library has measured, and under lending.
+    #[serde(flatten)]
+    pub off_cpu: Option<OffCpu>,
+    /// Present under lending. The times are then those of the CPUs that are owned, and all that is not
+    /// useful counts as MPI time.
+    #[serde(flatten)]
+    pub shared: Option<Shared>,
+}
+
+/// The parts of some threads' time that were not spent on a CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct OffCpu {
+    /// Of all the time, that spent waiting for a CPU.
     pub preempted_ns: Nanos,
     /// Of the useful time, the part spent asleep.
     pub asleep_ns: Nanos,
-    /// Present under lending. The times are then those of the CPUs that are owned, all that is not
-    /// useful counts as MPI time, and preemption and sleep are not counted.
-    #[serde(flatten)]
-    pub shared: Option<Shared>,
+}
+
+impl Add for OffCpu {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self {
+            preempted_ns: self.preempted_ns + other.preempted_ns,
+            asleep_ns: self.asleep_ns + other.asleep_ns,
+        }
+    }
 }
 
 impl Times {
@@ -54,8 +73,10 @@ impl From<&Thread> for Times {
         Self {
             split: thread.total(),
             error_ns: thread.mpi_error_ns,
-            preempted_ns: thread.runnable.total(),
-            asleep_ns: thread.sleeping.useful_ns,
+            off_cpu: Some(OffCpu {
+                preempted_ns: thread.runnable.total(),
+                asleep_ns: thread.sleeping.useful_ns,
+            }),
             shared: None,
         }
     }
@@ -66,8 +87,7 @@ impl std::iter::Sum for Times {
         times.fold(Self::default(), |a, b| Self {
             split: a.split + b.split,
             error_ns: combined_error([a.error_ns, b.error_ns]),
-            preempted_ns: a.preempted_ns + b.preempted_ns,
-            asleep_ns: a.asleep_ns + b.asleep_ns,
+            off_cpu: a.off_cpu.into_iter().chain(b.off_cpu).reduce(Add::add),
             shared: a.shared.into_iter().chain(b.shared).reduce(Add::add),
         })
     }
@@ -111,6 +131,7 @@ impl<'a> RankSummary<'a> {
         let callers = || record.threads.iter().filter(|thread| thread.role == Role::Caller);
         let mut times =
             lent::times(record, inside).unwrap_or_else(|| callers().map(Times::from).sum());
+        times.off_cpu.take_if(|_| record.is_wall_only);
         let count = times.split.total().share_of(window.elapsed_ns);
         let wait = if window.is_finalized() { lead } else { Nanos::ZERO };
         let barrier = FunctionTime { time_ns: wait.scaled(count), calls: None };
@@ -209,6 +230,9 @@ pub struct WorldSummary<'a> {
     /// Its figures.
     #[serde(flatten)]
     pub figures: Figures<'a>,
+    /// The regions that its ranks have named.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub regions: Vec<RegionSummary<'a>>,
     /// Its ranks.
     pub ranks: Vec<RankSummary<'a>>,
 }
@@ -241,7 +265,13 @@ impl<'a> WorldSummary<'a> {
             busiest,
             add_up(ranks.iter().flat_map(|rank| rank.functions.clone())),
         );
-        Self { record, ranks_not_covered: not_covered(record), figures, ranks }
+        Self {
+            record,
+            ranks_not_covered: not_covered(record),
+            figures,
+            regions: regions::of(record),
+            ranks,
+        }
     }
 }
 

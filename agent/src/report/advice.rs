@@ -121,7 +121,7 @@ fn communication(world: &WorldSummary) -> Option<Cause> {
 
 fn sleep(world: &WorldSummary) -> Option<Cause> {
     let times = world.figures.times;
-    let share = times.asleep_ns.share_of(times.split.total());
+    let share = times.off_cpu?.asleep_ns.share_of(times.split.total());
     let sentence = format!(
         "Ranks sleep outside MPI for {} of the time, which counts as useful above: look at file I/O, \
          locks and waits for other threads.",

@@ -189,8 +189,10 @@ fn probes(job: &JobSummary) -> Option<String> {
         .map(|it| it.cost_ns)
         .reduce(|a, b| a + b)?;
     let calls = job.ranks().filter_map(RankSummary::calls).fold(0, u64::saturating_add);
+    let by_library = job.ranks().all(|it| it.record.probes.is_some_and(|it| it.by_library));
+    let who = if by_library { "libdlb_mpi.so's timers" } else { "Probes" };
     Some(format!(
-        "Probes on {calls} calls cost about {}, or {} of the time. That is counted as MPI time.",
+        "{who} on {calls} calls cost about {}, or {} of the time. That is counted as MPI time.",
         time(cost),
         percent(cost.share_of(job.figures.times.split.total())),
     ))

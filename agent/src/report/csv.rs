@@ -23,11 +23,8 @@ impl Row {
         self
     }
 
-    /// A spreadsheet takes a cell that starts like a formula for one, unless an apostrophe comes first.
     fn text(self, column: &str, text: &str) -> Self {
-        let formula =
-            text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']);
-        self.with(column, format_args!("{}{text}", if formula { "'" } else { "" }))
+        self.with(column, ballast_common::talp::cell(text))
     }
 
     /// A value that serde writes as one word.
@@ -45,11 +42,14 @@ impl Row {
 
     fn times(self, times: Times) -> Self {
         let Split { useful_ns, mpi_ns, unknown_ns } = times.split;
-        let row = match times.shared {
-            Some(it) => self.seconds("lent_s", it.lent_ns).seconds("borrowed_s", it.borrowed_ns),
-            None => self
-                .seconds("preempted_s", times.preempted_ns)
-                .seconds("asleep_outside_mpi_s", times.asleep_ns),
+        let row = match (times.shared, times.off_cpu) {
+            (Some(it), _) => {
+                self.seconds("lent_s", it.lent_ns).seconds("borrowed_s", it.borrowed_ns)
+            }
+            (None, Some(it)) => self
+                .seconds("preempted_s", it.preempted_ns)
+                .seconds("asleep_outside_mpi_s", it.asleep_ns),
+            (None, None) => self,
         };
         row.seconds("useful_s", useful_ns)
             .seconds("mpi_s", mpi_ns)

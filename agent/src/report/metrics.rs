@@ -19,6 +19,8 @@ use prometheus::{
 use std::collections::{BTreeMap, HashMap};
 
 const NAMED_WORLDS: usize = 3;
+/// So many of a job's regions get two series each, beyond the 50.
+const NAMED_REGIONS: usize = 8;
 const WORLD_COUNTERS: [Series; 7] =
     [s::USEFUL, s::MPI, s::UNKNOWN, s::PREEMPTED, s::ASLEEP, s::LENT, s::BORROWED];
 
@@ -58,9 +60,10 @@ impl Totals {
         let mut count = |series, label: &str, time| {
             *counters.entry((series, label.to_owned())).or_default() += time;
         };
+        let off_cpu = times.off_cpu.unwrap_or_default();
         let details = match times.shared {
             Some(shared) => [(s::LENT, shared.lent_ns), (s::BORROWED, shared.borrowed_ns)],
-            None => [(s::PREEMPTED, times.preempted_ns), (s::ASLEEP, times.asleep_ns)],
+            None => [(s::PREEMPTED, off_cpu.preempted_ns), (s::ASLEEP, off_cpu.asleep_ns)],
         };
         let split = [
             (s::USEFUL, times.split.useful_ns),
@@ -75,6 +78,10 @@ impl Totals {
         );
         for (function, time) in &world.figures.functions {
             count(s::BY_KIND, s::kind_of(function), time.time_ns);
+        }
+        for region in world.regions.iter().filter(|it| !it.name.is_empty()).take(NAMED_REGIONS) {
+            count(s::REGION_USEFUL, region.name, region.whole.times.useful_ns);
+            count(s::REGION_MPI, region.name, region.whole.times.mpi_ns);
         }
         for rank in world.ranks.iter().filter(|_| with_ranks) {
             count(s::RANK_USEFUL, &rank.rank.to_string(), rank.times.split.useful_ns);
@@ -148,8 +155,12 @@ impl Page {
         for ((series, own), time) in
             totals.counters.iter().filter(|((series, _), _)| wanted.contains(series))
         {
-            let own = (!own.is_empty())
-                .then_some((if *series == s::BY_KIND { "kind" } else { "rank" }, own.as_str()));
+            let label = match *series {
+                s::BY_KIND => "kind",
+                s::REGION_USEFUL | s::REGION_MPI => "region",
+                _ => "rank",
+            };
+            let own = (!own.is_empty()).then_some((label, own.as_str()));
             self.put(*series, &labels.iter().copied().chain(own).collect_vec(), time.seconds());
         }
     }
@@ -310,7 +321,12 @@ impl Job {
                 format!("{}-{}-{since}", s::REST, ranks().next().map_or("", |rank| &rank.host));
             page.world(&[labels[0], labels[1], ("world", &name)], &rest);
         }
-        page.counters(&all, &[s::CPU, s::BY_KIND], &labels);
+        let regions = all.counters.keys().filter(|it| it.0 == s::REGION_MPI).map(|it| it.1.clone());
+        for name in regions.skip(NAMED_REGIONS).collect_vec() {
+            all.counters.remove(&(s::REGION_USEFUL, name.clone()));
+            all.counters.remove(&(s::REGION_MPI, name));
+        }
+        page.counters(&all, &[s::CPU, s::BY_KIND, s::REGION_USEFUL, s::REGION_MPI], &labels);
         page.put(s::START, &labels, self.start.unwrap_or_default().seconds());
         page.put(s::RUNNING, &labels, parts.iter().any(|part| part.record.is_running()).into());
         page.put(

@@ -62,28 +62,17 @@ struct Efficiency<T> {
     /// Its line in the text's tree.
     label: &'static str,
     column: &'static str,
-    talp_key: &'static str,
 }
 
 fn efficiencies<T: Copy>(pop: &Pop<T>) -> [Efficiency<T>; 5] {
     [
-        (
-            pop.parallel_efficiency,
-            "Parallel efficiency",
-            "parallel_efficiency",
-            "mpiParallelEfficiency",
-        ),
-        (
-            pop.communication_efficiency,
-            "├─ Communication efficiency",
-            "communication_efficiency",
-            "mpiCommunicationEfficiency",
-        ),
-        (pop.load_balance, "└─ Load balance", "load_balance", "mpiLoadBalance"),
-        (pop.load_balance_in, "   ├─ within nodes", "load_balance_in", "mpiLoadBalanceIn"),
-        (pop.load_balance_out, "   └─ across nodes", "load_balance_out", "mpiLoadBalanceOut"),
+        (pop.parallel_efficiency, "Parallel efficiency", "parallel_efficiency"),
+        (pop.communication_efficiency, "├─ Communication efficiency", "communication_efficiency"),
+        (pop.load_balance, "└─ Load balance", "load_balance"),
+        (pop.load_balance_in, "   ├─ within nodes", "load_balance_in"),
+        (pop.load_balance_out, "   └─ across nodes", "load_balance_out"),
     ]
-    .map(|(value, label, column, talp_key)| Efficiency { value, label, column, talp_key })
+    .map(|(value, label, column)| Efficiency { value, label, column })
 }
 
 #[cfg(test)]

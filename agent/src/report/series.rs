@@ -39,6 +39,8 @@ series! {
     ALLOCATED "job_allocated_cpus" "CPUs that Slurm gave the job on this node."
     CPU "job_cpu_seconds_total" "CPU time of all threads of the ranks."
     BY_KIND "job_mpi_seconds_total" "MPI time by the kind of call."
+    REGION_USEFUL "job_region_useful_seconds_total" "Time outside MPI, in a region that the program names through the DLB library."
+    REGION_MPI "job_region_mpi_seconds_total" "Time inside MPI, in such a region."
     RANK_USEFUL "rank_useful_seconds_total" "One rank's time outside MPI."
     RANK_MPI "rank_mpi_seconds_total" "One rank's time inside MPI."
     AGENT "agent_info" "The agent's version."

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::record::{
     Edge, Estimate, Record,
-    summary::{Figures, JobSummary, RankSummary},
+    summary::{Figures, JobSummary, RankSummary, Times},
 };
 use anstyle::{AnsiColor, Style};
 use ballast_common::{activity::Split, units::Nanos};
@@ -20,6 +20,7 @@ const BAR_WIDTH: usize = 24;
 const MAX_RANK_ROWS: usize = 12;
 const MAX_WORLD_ROWS: usize = 6;
 const MAX_FUNCTION_ROWS: usize = 5;
+const MAX_REGION_ROWS: usize = 8;
 
 const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
@@ -51,6 +52,7 @@ pub(super) fn render(job: &JobSummary) -> String {
             worlds(job),
             ranks(job),
             functions(&job.figures),
+            regions(job),
             advice,
             notes,
         ]
@@ -100,7 +102,11 @@ fn scope(job: &JobSummary) -> String {
         "in an estimated window"
     };
     let method =
-        if job.ranks().all(|rank| rank.record.probes.is_some()) { "probed" } else { "sampled" };
+        match job.ranks().map(|rank| rank.record.probes.map(|it| it.by_library)).min().flatten() {
+            None => "sampled",
+            Some(false) => "probed",
+            Some(true) => "timed by the library",
+        };
     let (ranks, nodes) = (count(job.rank_count(), "rank"), count(job.hosts().len(), "node"));
     format!("{ranks}{worlds} on {nodes}, {} {span}, {method}", time(job.figures.elapsed_ns))
 }
@@ -119,6 +125,11 @@ fn efficiency(estimate: Estimate) -> String {
     format!("{style}{:>6}{style:#} {DIM}{error:<5}{DIM:#}", percent(estimate.value))
 }
 
+/// What `part` is of all the `times`, if it is known.
+fn share(part: Option<Nanos>, times: &Times) -> String {
+    part.map_or("?".into(), |it| percent(it.share_of(times.split.total())))
+}
+
 fn tree(figures: &Figures) -> Vec<String> {
     let Some(pop) = &figures.efficiency else {
         return vec!["No efficiencies: too little of the time could be classified.".into()];
@@ -126,21 +137,26 @@ fn tree(figures: &Figures) -> Vec<String> {
     let Figures { times, .. } = figures;
     let [part, rest, last] = match times.shared {
         Some(shared) => [
-            ("  of it borrowed", shared.borrowed_ns),
-            ("Waiting", times.split.mpi_ns),
-            ("Of all, lent", shared.lent_ns),
+            ("  of it borrowed", Some(shared.borrowed_ns)),
+            ("Waiting", Some(times.split.mpi_ns)),
+            ("Of all, lent", Some(shared.lent_ns)),
         ],
         None => [
-            ("  of it asleep", times.asleep_ns),
-            ("MPI", times.split.mpi_ns),
-            ("Of all, preempted", times.preempted_ns),
+            ("  of it asleep", times.off_cpu.map(|it| it.asleep_ns)),
+            ("MPI", Some(times.split.mpi_ns)),
+            ("Of all, preempted", times.off_cpu.map(|it| it.preempted_ns)),
         ],
     };
-    let sums =
-        [("Useful", times.split.useful_ns), part, rest, ("Unknown", times.split.unknown_ns), last];
-    let line = |(it, (name, sum)): (super::Efficiency<Estimate>, (&str, Nanos))| {
-        let share = percent(sum.share_of(times.split.total()));
-        format!("{:<28}{}   {name:<18}{:>9} {share:>7}", it.label, efficiency(it.value), time(sum))
+    let sums = [
+        ("Useful", Some(times.split.useful_ns)),
+        part,
+        rest,
+        ("Unknown", Some(times.split.unknown_ns)),
+        last,
+    ];
+    let line = |(it, (name, sum)): (super::Efficiency<Estimate>, (&str, Option<Nanos>))| {
+        let (sum, share) = (sum.map_or("?".into(), time), share(sum, times));
+        format!("{:<28}{}   {name:<18}{sum:>9} {share:>7}", it.label, efficiency(it.value))
     };
     efficiencies(pop).into_iter().zip(sums).map(line).collect()
 }
@@ -220,12 +236,12 @@ fn ranks(job: &JobSummary) -> Vec<String> {
         let name = if by_node { plain(&rank.record.host, width) } else { name };
         let shared = times.shared.unwrap_or_default();
         let [third, fourth] = if lends {
-            [shared.borrowed_ns, shared.lent_ns]
+            [shared.borrowed_ns, shared.lent_ns].map(Some)
         } else {
-            [times.preempted_ns, times.asleep_ns]
+            [times.off_cpu.map(|it| it.preempted_ns), times.off_cpu.map(|it| it.asleep_ns)]
         };
         let [mpi, third, fourth] =
-            [times.split.mpi_ns, third, fourth].map(|it| percent(it.share_of(times.split.total())));
+            [Some(times.split.mpi_ns), third, fourth].map(|it| share(it, &times));
         format!(
             "{name:>width$}  {} {:>9}{mpi:>8}{third:>10}{fourth:>8}  {cpus}",
             bar(times.split),
@@ -265,6 +281,35 @@ fn functions(figures: &Figures) -> Vec<String> {
         )
     });
     (!top.is_empty()).then_some(header).into_iter().chain(rows).collect()
+}
+
+fn regions(job: &JobSummary) -> Vec<String> {
+    let all = job
+        .worlds
+        .iter()
+        .flat_map(|it| &it.regions)
+        .sorted_by_key(|it| Reverse(it.whole.times.elapsed_ns));
+    let more = all
+        .len()
+        .checked_sub(MAX_REGION_ROWS + 1)
+        .map(|it| format!("{DIM}and {} more{DIM:#}", it + 1));
+    let header = format!(
+        "{BOLD}{:<34}{:>9}{:>12}{:>15}{:>9}{BOLD:#}",
+        "Region", "Time", "Efficiency", "Communication", "Balance"
+    );
+    let header = (all.len() > 0).then_some(header);
+    let rows = all.take(MAX_REGION_ROWS).map(|it| {
+        let figures = it.whole.efficiency.map(|it| {
+            [it.parallel_efficiency, it.communication_efficiency, it.load_balance].map(percent)
+        });
+        let [whole, communication, balance] = figures.unwrap_or_default();
+        format!(
+            "{:<34}{:>9}{whole:>12}{communication:>15}{balance:>9}",
+            plain(it.name, 33),
+            time(it.whole.times.elapsed_ns)
+        )
+    });
+    header.into_iter().chain(rows).chain(more).collect()
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use super::{
     jobs::{JobLine, efficiency},
     words::{self, percent, plain, steps, time},
 };
-use crate::record::{Rank, Record, Role, Thread, summary::JobSummary};
+use crate::record::{Rank, Record, Region, Role, Thread, summary::JobSummary};
 use ballast_common::{
     activity::Split,
     units::{Cpu, Nanos},
@@ -185,7 +185,10 @@ impl Top {
         let rows = [
             height(self.jobs.len(), tall / 6 + 1),
             Constraint::Fill(1),
-            height(threads.len(), tall / 8 + 1),
+            height(
+                threads.len().max(ranks.get(self.rank).map_or(0, |it| it.0.regions.len())),
+                tall / 8 + 1,
+            ),
             height(2, 2),
             Constraint::Length(1),
         ];
@@ -194,7 +197,15 @@ impl Top {
         let [history_area, cpus_area] = Layout::horizontal([Constraint::Fill(1); 2]).areas(bottom);
         self.draw_jobs(frame, jobs_area);
         self.draw_ranks(frame, ranks_area, &ranks);
-        draw_threads(frame, threads_area, threads);
+        match ranks.get(self.rank).map(|(rank, _)| &rank.regions).filter(|it| !it.is_empty()) {
+            Some(regions) => {
+                let [left, right] = Layout::horizontal([Constraint::Fill(3), Constraint::Fill(2)])
+                    .areas(threads_area);
+                draw_threads(frame, left, threads);
+                draw_regions(frame, right, regions);
+            }
+            None => draw_threads(frame, threads_area, threads),
+        }
         self.draw_history(frame, history_area);
         self.draw_cpus(frame, cpus_area, &ranks);
         let help = " ↑↓ choose   Tab jobs or ranks   q quit   █ useful  ░ MPI  ? unknown".dim();
@@ -330,6 +341,23 @@ impl Top {
             area,
         );
     }
+}
+
+/// A rank's regions since it started, the longest first.
+fn draw_regions(frame: &mut Frame, area: Rect, regions: &[Region]) {
+    let rows =
+        regions.iter().sorted_by_key(|it| std::cmp::Reverse(it.times.elapsed_ns)).map(|it| {
+            let useful = it.times.load().efficiency().map_or("-".into(), percent);
+            Row::new([plain(&it.name, 60), words::time(it.times.elapsed_ns), useful])
+        });
+    table(
+        frame,
+        area,
+        " Its regions ".into(),
+        &[("Region", 0), ("Time", 8), ("Useful", 6)],
+        rows.collect(),
+        None,
+    );
 }
 
 fn draw_threads(frame: &mut Frame, area: Rect, threads: &[(&Thread, Recent)]) {

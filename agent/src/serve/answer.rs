@@ -2,21 +2,27 @@
 //!
 //! Every lookup goes through [`Catalogue::of`], which is where users are kept to their own jobs.
 
-use super::{
-    Agent,
-    config::Permission,
-    wire::{self, Reply, Request, Welcome},
-};
+use super::Agent;
 use crate::{
-    control::order::{Order, Outcome, Setting},
-    discover::identity::Scheduler,
+    control::order::Setting,
     engine::{is_in_tree, registry::Entry},
     kernel::sched_ext,
-    record::{Record, merge::merge, store::Name, user_and_job},
+    record::{
+        Record,
+        merge::merge,
+        store::Name,
+        summary::{JobSummary, RankSummary},
+        user_and_job,
+    },
     report::jobs::JobLine,
 };
 use anyhow::{Context, Result, bail, ensure};
-use ballast_common::units::{Nanos, Pid};
+use ballast_common::{
+    order::{Order, Outcome, Scheduler},
+    pop::Load,
+    units::{Nanos, Pid},
+    wire::{self, Permission, RankTimes, Reply, Request, Welcome},
+};
 use itertools::Itertools;
 use nix::unistd::User;
 use procfs::process::Process;
@@ -141,6 +147,26 @@ pub(super) fn answer(agent: &Agent, peer: Peer, request: Request) -> Result<Vec<
             done(all.record(&all.names.iter().collect_vec(), MAX_BYTES))
         }
         Request::Steer(order) => done(steer(agent, peer, order)?),
+        Request::Times => {
+            let all = Catalogue::of(agent, peer, false, move |name| name.uid == peer.uid)?;
+            let jobs = all
+                .in_memory
+                .values()
+                .filter(|it| it.running)
+                .map(|it| JobSummary::of(&it.record))
+                .collect_vec();
+            let times = |rank: &RankSummary| RankTimes {
+                pid: rank.record.pid,
+                load: Load { useful: rank.times.split.useful_ns, mpi: rank.times.split.mpi_ns },
+                regions: rank
+                    .record
+                    .regions
+                    .iter()
+                    .map(|it| (it.name.clone(), it.times.load()))
+                    .collect(),
+            };
+            done(jobs.iter().flat_map(JobSummary::ranks).map(times).collect_vec())
+        }
         Request::Running => {
             let all = Catalogue::of(agent, peer, false, |_| true)?;
             done(
@@ -192,7 +218,12 @@ fn steer(agent: &Agent, peer: Peer, mut order: Order) -> Result<Outcome> {
     let pilot = &agent.core.pilot;
     let outcome = Setting { journal: pilot.journal(), uid: peer.uid, ranks: &pilot.ranks() }
         .carry_out(&order)?;
-    if pilot.is_flying() || matches!(order, Order::Lend { .. }) {
+    if matches!(order, Order::Set { .. } | Order::Reset(_) | Order::Place { .. }) {
+        pilot.announce_masks();
+    }
+    if pilot.is_flying()
+        || matches!(order, Order::Lend { .. } | Order::Borrow(_) | Order::Cooperate(_))
+    {
         pilot.stir();
         agent.core.wake();
     }

@@ -1,10 +1,10 @@
 //! The agent's configuration: one TOML file, which may be absent. `docs/agent.md` lists the keys.
 
-use super::wire::DEFAULT_SOCKET;
 use crate::{record::store::Bounds, text_of};
 use anyhow::{Context, Result, anyhow, ensure};
+use ballast_common::wire::{DEFAULT_SOCKET, Permission};
 use nix::unistd::{self, Group, Uid, User};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use std::{
     ffi::CString,
     fs,
@@ -147,33 +147,6 @@ struct Allow {
     steering: Vec<GroupName>,
     sharing: Vec<GroupName>,
     sched_ext: Vec<GroupName>,
-}
-
-/// Something that only root may have the agent do, unless the operator allows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Permission {
-    /// Probing every call.
-    Probes,
-    /// Changing where and when threads run.
-    Steering,
-    /// Lending to other users' jobs and across cpusets, and borrowing likewise.
-    Sharing,
-    /// Steering through the kernel's extensible scheduler.
-    SchedExt,
-}
-
-impl Permission {
-    /// What a user who lacks it is told.
-    pub fn refusal(self) -> anyhow::Error {
-        let (what, key) = match self {
-            Self::Probes => ("call probes: leave out --exact, or", "probes"),
-            Self::Steering => ("steering:", "steering"),
-            Self::Sharing => ("to share CPUs with other jobs:", "sharing"),
-            Self::SchedExt => ("sched_ext:", "sched_ext"),
-        };
-        anyhow!("the operator does not allow you {what} ask to be in a group under `allow.{key}`")
-    }
 }
 
 impl Config {

@@ -1,10 +1,7 @@
 //! The engine's thread in the agent. It owns the engine and the registry, writes checkpoints, and
 //! does what other threads send it between two turns.
 
-use super::{
-    config::{Config, Permission},
-    saver::Saver,
-};
+use super::{config::Config, saver::Saver};
 use crate::{
     control::{guard, journal::Journal, lending::Consent, pilot::Pilot},
     discover::identity::Identity,
@@ -22,10 +19,14 @@ use crate::{
     report::metrics::Health,
 };
 use anyhow::{Context, Result};
-use ballast_common::units::{Nanos, Pid};
+use ballast_common::{
+    units::{Nanos, Pid},
+    wire::Permission,
+};
 use nix::sys::eventfd::EventFd;
 use std::{
     os::fd::AsFd,
+    path::Path,
     sync::{Arc, mpsc},
     thread,
     time::Duration,
@@ -92,11 +93,11 @@ fn policy(config: watch::Receiver<Arc<Config>>) -> Policy {
 /// Starts the engine. The receiver gets the reason why it stopped.
 pub(super) fn start(
     tree_root: Option<Pid>,
-    journal: Journal,
+    socket: &Path,
     store: &Arc<Store>,
     config: &watch::Receiver<Arc<Config>>,
 ) -> Result<(Handle, oneshot::Receiver<Result<()>>)> {
-    let policy = policy(config.clone());
+    let (policy, journal) = (policy(config.clone()), Journal::beside(socket)?);
     let steering = config.clone();
     let wishes = move |identity: &Identity| {
         let wishes = identity.run.as_ref().map(|run| run.wishes.clone()).unwrap_or_default();
@@ -119,6 +120,7 @@ pub(super) fn start(
     }
     let mut engine = Engine::start(Options {
         journal,
+        bulletin: Some(kernel::bulletin::open(socket)?),
         wishes: Box::new(wishes),
         consent: Consent {
             sharing: consent(Permission::Sharing, "sharing CPUs with another job"),

@@ -1,15 +1,13 @@
 //! The node agent: the engine on a thread of its own, and tokio for the socket, HTTP and signals.
 
 mod answer;
-pub mod client;
 pub mod config;
 mod core;
 mod http;
 mod saver;
 mod socket;
-pub mod wire;
 
-use crate::{control::journal::Journal, record::store::Store};
+use crate::record::store::Store;
 use anyhow::{Context, Result};
 use ballast_common::units::Pid;
 use config::{Config, Source};
@@ -81,7 +79,7 @@ async fn serve(mut source: Source, overrides: &Overrides) -> Result<()> {
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     let (configure, config) = watch::channel(Arc::clone(&first));
     let path = overrides.socket.as_ref().unwrap_or(&first.socket);
-    let (core, mut stopped) = core::start(tree_root, Journal::beside(path)?, &store, &config)?;
+    let (core, mut stopped) = core::start(tree_root, path, &store, &config)?;
     let socket = socket::Socket::bind(path)?;
     tracing::info!("serving http://{}/metrics and {}", web.local_addr()?, socket.path.display());
 

@@ -5,9 +5,9 @@
 use super::{
     Agent,
     answer::{self, Peer},
-    wire::{self, Envelope, Reply},
 };
 use anyhow::{Context, Result, ensure};
+use ballast_common::wire::{self, Envelope, Reply};
 use std::{
     collections::HashMap,
     fs::{self, DirBuilder, Permissions},

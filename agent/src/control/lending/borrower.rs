@@ -10,10 +10,10 @@ use crate::{
         target::{ProcessId, Target},
     },
     cpus::CpuSet,
-    kernel::sched,
+    kernel::{self, sched},
 };
 use anyhow::Result;
-use ballast_common::units::Pid;
+use ballast_common::{bulletin::Bulletin, units::Pid};
 use itertools::Itertools;
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -57,7 +57,8 @@ impl Borrower {
     }
 
     fn newcomers(&self) -> impl Iterator<Item = Arc<Target>> {
-        let family = self.root.family(|_| true).into_iter();
+        // The children of a process that uses the DLB library speak for themselves.
+        let family = self.root.family(|_| self.visitors.bulletin.is_none()).into_iter();
         let new = family.filter(|child| {
             !self.family.contains_key(&child.id.pid) && !self.passed_over.contains(&child.id)
         });
@@ -109,6 +110,21 @@ impl Borrower {
         self.family.iter().map(move |(pid, (_, loan))| (*pid, home(loan)))
     }
 
+    /// Tells a process that uses the DLB library that the lender is still there.
+    pub fn renew_promises(&self) {
+        if let Some(bulletin) = self.visitors.bulletin {
+            self.lent.iter().for_each(|cpu| bulletin.promise(cpu, self.root.id.pid, kernel::now()));
+        }
+    }
+
+    /// Offers such a process these CPUs and no others, and says whether it is one.
+    pub fn offer(&self, cpus: &CpuSet) -> bool {
+        let offer = |bulletin: &Bulletin| {
+            self.lent.iter().for_each(|cpu| bulletin.offer(cpu, cpus.contains(cpu)));
+        };
+        self.visitors.bulletin.map(offer).is_some()
+    }
+
     /// Adds the lender's CPUs to every thread's, for a scheduler that knows whose they are.
     pub fn let_roam(&self) {
         self.visitors.line_up(Vec::new(), 0);
@@ -128,6 +144,9 @@ impl Borrower {
     /// Takes in new processes and threads, and lines up those that want a CPU. A job with no CPUs
     /// of its own is kept to `corner`.
     pub fn gather(&mut self, journal: &Journal, corner: &CpuSet) -> Result<()> {
+        if self.visitors.bulletin.is_some() {
+            return Ok(());
+        }
         self.follow_family(journal)?;
         let (mut eager, mut own) = (Vec::new(), CpuSet::default());
         for (process, loan) in self.family.values() {

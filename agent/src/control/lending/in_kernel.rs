@@ -5,7 +5,6 @@ use super::{Means, borrower::Borrower, member::Member};
 use crate::{
     control::{cgroup::Cgroup, reading::Reading, topology::Topology},
     cpus::CpuSet,
-    discover::identity::Scheduler,
     kernel::{
         self,
         desks::KeptDesk,
@@ -16,12 +15,15 @@ use crate::{
 };
 use anyhow::{Context, Result, bail, ensure};
 use ballast_common::{
+    order::Scheduler,
     scheduler::{Lease, Part, Party, RINGS, Tally},
     units::{Cpu, Nanos, Pid},
 };
 use itertools::Itertools;
 use std::{collections::BTreeMap, sync::Arc};
 
+/// A process that uses the DLB library is offered the CPUs of ranks that wait for this share of their time.
+const OFFERED: f64 = 0.3;
 /// After an ejection, the scheduler is not chosen unasked for this long.
 const DISGRACE: Nanos = Nanos::millis(600_000);
 
@@ -95,7 +97,7 @@ impl InKernel {
     pub(super) fn step(
         &mut self,
         means: &Means,
-        members: &[Member],
+        members: &mut [Member],
         readings: &[&Reading],
         borrower: Option<&mut Borrower>,
     ) -> Result<()> {
@@ -113,7 +115,13 @@ impl InKernel {
                 self.borrowers.push(pid);
             }
         }
-        borrower.let_roam();
+        let idle = members.iter_mut().zip(readings).filter_map(|(member, reading)| {
+            member.take_in(reading);
+            (member.waiting > OFFERED).then_some(&member.holding.own)
+        });
+        if !borrower.offer(&idle.collect()) {
+            borrower.let_roam();
+        }
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 //! makes that true: `stock` on the stock scheduler, or [`in_kernel`] through `sched_ext`.
 
 pub mod borrower;
+pub mod bridge;
 pub mod gate;
 pub mod in_kernel;
 pub mod layout;
@@ -28,7 +29,10 @@ use crate::{
     record::Lending,
 };
 use anyhow::{Error, Result};
-use ballast_common::units::{Nanos, Pid};
+use ballast_common::{
+    bulletin::Bulletin,
+    units::{Nanos, Pid},
+};
 use borrower::Borrower;
 use in_kernel::InKernel;
 use itertools::Itertools;
@@ -58,6 +62,8 @@ pub struct Means {
     pub alarm: SyncSender<bool>,
     /// The kernel programs' scheduler, likewise.
     pub sched_ext: Option<Arc<SchedExt>>,
+    /// Where the DLB library is told of offers. Only the agent has that.
+    pub bulletin: Option<&'static Bulletin>,
     /// What the operator allows.
     pub consent: Consent,
 }
@@ -130,6 +136,9 @@ impl Session {
     /// Takes in the ranks' latest `readings`, and moves what has to move.
     pub fn step(&mut self, means: &Means, readings: &[&Reading]) -> Result<()> {
         let (members, borrower) = (&mut self.members, self.borrower.as_mut());
+        if let Some(borrower) = &borrower {
+            borrower.renew_promises();
+        }
         match &mut self.enforcer {
             Enforcer::Stock(stock) => stock.step(means, members, readings, borrower),
             Enforcer::InKernel(entries) => entries.step(means, members, readings, borrower),
@@ -172,6 +181,7 @@ impl Session {
         if let Enforcer::Stock(stock) = &mut self.enforcer {
             stock.dismiss_ushers(means, &mut self.members);
         }
+        self.borrower.iter().for_each(|it| _ = it.offer(&CpuSet::default()));
         Steward::open(&means.journal)?.end_loans(self.pids(), means.engine)
     }
 }

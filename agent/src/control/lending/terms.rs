@@ -234,8 +234,9 @@ pub fn admit(
         (ranks[0].identity.uid, steward.entry(root.id.pid).context("it has ended")?);
     ensure!(dossier.loan.is_none(), "it borrows from another job");
     ensure!(dossier.fence.is_none(), "it is held by a cpuset of its own");
-    let (crosses, is_meek) =
-        (dossier.uid != lender || !lent.is_subset(&tenant.bound), tenant.mask().is_subset(lent));
+    let bulletin = means.bulletin.filter(|_| dossier.cooperates);
+    let crosses = dossier.uid != lender || !lent.is_subset(&tenant.bound);
+    let is_meek = tenant.mask().is_subset(lent) && bulletin.is_none();
     if crosses && !means.lets_share([lender, dossier.uid]) {
         bail!(
             "it is another user's or has other CPUs, and `allow.sharing` does not list both users"
@@ -259,9 +260,10 @@ pub fn admit(
         let loan = steward.entry(rank.identity.pid).and_then(|(it, _)| it.loan.as_mut());
         loan.context("a lender has ended")?.levers.extend(levers.iter().cloned());
     }
-    let loan = Loan::new(means.engine, &root, levers);
+    let loan = Loan { moves_itself: bulletin.is_some(), ..Loan::new(means.engine, &root, levers) };
     steward.entry(root.id.pid).context("it has ended")?.0.loan = Some(loan.clone());
-    let mut borrower = Borrower::new(root, loan, lent, Visitors::new(is_meek, weights), room);
+    let mut borrower =
+        Borrower::new(root, loan, lent, Visitors::new(is_meek, weights, bulletin), room);
     borrower.enter_family(steward)?;
     steward.commit(None)?;
     widening.iter().try_for_each(|lever| lever.set(true)).map(|()| borrower)

@@ -234,7 +234,8 @@ impl Usher {
         if let (Some(visitors), Some((_, since))) = (&self.visitors, self.lease) {
             // The job's own guests come first, and a visitor that sleeps is of no use.
             let has_guests = desk.lent != before.lent && self.visit.is_none();
-            if !is_out && !has_guests && now - since >= INTERVAL {
+            let stands = self.visit.as_ref().is_some_and(Visit::is_offer);
+            if !is_out && !has_guests && !stands && now - since >= INTERVAL {
                 let is_first = self.visit.take().is_none();
                 self.visit = visitors.invite(self.cpu, is_first);
             }

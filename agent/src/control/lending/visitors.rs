@@ -1,7 +1,8 @@
 //! Another job's threads, which ushers call onto a CPU for as long as its owner waits.
 //!
 //! Between visits a thread is on its job's own CPUs. A job that has none, beside the lender's, is
-//! *meek*: its threads are in the idle class, on the CPUs where they are least in the way.
+//! *meek*: its threads are in the idle class, on the CPUs where they are least in the way. A process
+//! that uses the DLB library is only offered the CPU, and comes and goes by itself.
 
 use crate::{
     control::{lever::Lever, target::Target},
@@ -12,7 +13,10 @@ use crate::{
     },
     lock,
 };
-use ballast_common::units::{Cpu, Nanos, Pid};
+use ballast_common::{
+    bulletin::Bulletin,
+    units::{Cpu, Nanos, Pid},
+};
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::{Arc, Mutex},
@@ -48,6 +52,7 @@ struct Hall {
     /// Threads that want a CPU and have none, the next to be called first.
     waiting: VecDeque<Visitor>,
     away: Vec<Pid>,
+    offers: usize,
     /// Whether the weights were last set for visits.
     weighed: Option<bool>,
     /// For each CPU, the time up to which its visits have been paid for.
@@ -62,33 +67,48 @@ pub struct Visitors {
     /// Where the two jobs are in different scheduling groups: the lender's weight, which is down
     /// during visits, and a meek borrower's, which is down between them.
     weights: [Option<Lever>; 2],
+    /// Present if the job uses the DLB library.
+    pub bulletin: Option<&'static Bulletin>,
 }
 
-/// A thread on a lender's CPU. It goes home when this is dropped.
-pub struct Visit(Arc<Visitors>, Option<Visitor>);
+/// A thread on a lender's CPU, or an offer of that CPU. It ends when this is dropped.
+pub struct Visit(Arc<Visitors>, Cpu, Option<Visitor>);
 
 impl Visitors {
     /// With nobody lined up yet.
-    pub fn new(is_meek: bool, weights: [Option<Lever>; 2]) -> Self {
-        Self { hall: Mutex::default(), is_meek, weights }
+    pub fn new(
+        is_meek: bool,
+        weights: [Option<Lever>; 2],
+        bulletin: Option<&'static Bulletin>,
+    ) -> Self {
+        Self { hall: Mutex::default(), is_meek, weights, bulletin }
     }
 
     /// Calls a thread onto `cpu`. The first of a wait has to be paid for.
     pub fn invite(self: &Arc<Self>, cpu: Cpu, is_first: bool) -> Option<Visit> {
         let (hall, now) = (&mut *lock(&self.hall), kernel::now());
         let paid = hall.paid.entry(cpu).or_default();
-        let visitor = hall.waiting.pop_front_if(|_| !is_first || *paid + SPACING <= now)?;
+        if is_first && *paid + SPACING > now || self.bulletin.is_none() && hall.waiting.is_empty() {
+            return None;
+        }
         if is_first {
             *paid = (now - Nanos(SPACING.0 * BURST)).max(*paid) + SPACING;
         }
-        visitor.send(&cpu.into(), self.is_meek.then_some(Class::NORMAL));
-        hall.away.push(visitor.tid);
+        let visitor = hall.waiting.pop_front();
+        if let Some(visitor) = &visitor {
+            visitor.send(&cpu.into(), self.is_meek.then_some(Class::NORMAL));
+            hall.away.push(visitor.tid);
+        }
+        if let Some(bulletin) = self.bulletin {
+            bulletin.offer(cpu, true);
+            hall.offers += 1;
+        }
         self.weigh(hall);
-        Some(Visit(Arc::clone(self), Some(visitor)))
+        Some(Visit(Arc::clone(self), cpu, visitor))
     }
 
     fn weigh(&self, hall: &mut Hall) {
-        let is_visiting = !hall.away.is_empty();
+        let is_visiting = !hall.away.is_empty() || hall.offers > 0;
         if hall.weighed.replace(is_visiting) != Some(is_visiting) {
             for (lever, pulled) in self.weights.iter().zip([is_visiting, !is_visiting]) {
                 drop(lever.as_ref().map(|lever| lever.set(pulled)));
@@ -121,13 +141,31 @@ impl Visitors {
     }
 }
 
+impl Visit {
+    /// Whether it is an offer, which stands whether or not it is taken.
+    pub fn is_offer(&self) -> bool {
+        self.2.is_none()
+    }
+
+    /// Whether it is that, or its thread wants the CPU.
+    pub fn is_of_use(&self) -> bool {
+        self.2.as_ref().is_none_or(|it| it.process.is_runnable(it.tid))
+    }
+}
+
 impl Drop for Visit {
     fn drop(&mut self) {
-        let Self(visitors, visitor) = self;
-        let (Some(visitor), hall) = (visitor.take(), &mut *lock(&visitors.hall)) else { return };
-        visitor.send(&visitor.home, visitors.is_meek.then_some(Class::IDLE));
-        hall.away.retain(|tid| *tid != visitor.tid);
+        let Self(visitors, cpu, visitor) = self;
+        let hall = &mut *lock(&visitors.hall);
+        if let Some(bulletin) = visitors.bulletin {
+            bulletin.offer(*cpu, false);
+            hall.offers -= 1;
+        }
+        if let Some(visitor) = visitor.take() {
+            visitor.send(&visitor.home, visitors.is_meek.then_some(Class::IDLE));
+            hall.away.retain(|tid| *tid != visitor.tid);
+            hall.waiting.push_back(visitor);
+        }
         visitors.weigh(hall);
-        hall.waiting.push_back(visitor);
     }
 }

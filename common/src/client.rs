@@ -1,13 +1,13 @@
 //! Asks the node's agent.
 
-use super::wire::{self, Envelope, Reply, Request};
+use crate::wire::{self, Envelope, Reply, Request};
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use std::{
     env,
     io::{ErrorKind, Read, Write},
     os::unix::net::UnixStream,
-    path::PathBuf,
+    path::{Path, PathBuf},
     thread,
     time::{Duration, Instant},
 };
@@ -34,10 +34,15 @@ pub fn ask<T: DeserializeOwned>(request: &Request) -> Result<T> {
 
 /// The agent's answer, or `None` if there is no agent.
 pub fn ask_if_there<T: DeserializeOwned>(request: &Request) -> Result<Option<T>> {
+    ask_at(&socket(), request)
+}
+
+/// The same, of the agent at `socket`.
+pub fn ask_at<T: DeserializeOwned>(socket: &Path, request: &Request) -> Result<Option<T>> {
     let (start, failure) =
-        (Instant::now(), || format!("cannot ask the agent at {}", socket().display()));
+        (Instant::now(), || format!("cannot ask the agent at {}", socket.display()));
     loop {
-        let stream = match UnixStream::connect(socket()) {
+        let stream = match UnixStream::connect(socket) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
             {

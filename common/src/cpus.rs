@@ -1,7 +1,7 @@
 //! Sets of CPUs. They are written as the kernel writes them, `0-3,8`, and read in the other ways
 //! that users of taskset and DLB know too: `0-15:4`, `0xf0` and `0b1100`.
 
-use ballast_common::{
+use crate::{
     thread::{CpuBits, MAX_CPUS, cpus_in},
     units::Cpu,
 };
@@ -16,7 +16,7 @@ use std::{
 /// A set of CPUs, laid out as the kernel's masks are. Numbers from [`MAX_CPUS`] on are left out.
 #[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct CpuSet(pub(crate) CpuBits);
+pub struct CpuSet(pub CpuBits);
 
 /// Ascending ranges of numbers as a list, with neighbours joined.
 pub fn ranges(ranges: impl IntoIterator<Item = RangeInclusive<u32>>) -> String {

@@ -1,9 +1,8 @@
 //! What clients and the agent say to each other: one request and one reply on each connection,
 //! each of them JSON after its length in four big-endian bytes.
 
-use super::config::Permission;
-use crate::control::order::Order;
-use anyhow::{Result, ensure};
+use crate::{order::Order, pop::Load, units::Pid};
+use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 /// Where the agent listens, unless it is told otherwise.
@@ -38,8 +37,48 @@ pub enum Request {
     Run(String),
     /// The record of each running job.
     Running,
+    /// The [`RankTimes`] of each of their ranks.
+    Times,
     /// The outcome of an order to the ownership table.
     Steer(Order),
+}
+
+/// Something that only root may have the agent do, unless the operator allows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Permission {
+    /// Probing every call.
+    Probes,
+    /// Changing where and when threads run.
+    Steering,
+    /// Lending to other users' jobs and across cpusets, and borrowing likewise.
+    Sharing,
+    /// Steering through the kernel's extensible scheduler.
+    SchedExt,
+}
+
+impl Permission {
+    /// What a user who lacks it is told.
+    pub fn refusal(self) -> anyhow::Error {
+        let (what, key) = match self {
+            Self::Probes => ("call probes: leave out --exact, or", "probes"),
+            Self::Steering => ("steering:", "steering"),
+            Self::Sharing => ("to share CPUs with other jobs:", "sharing"),
+            Self::SchedExt => ("sched_ext:", "sched_ext"),
+        };
+        anyhow!("the operator does not allow you {what} ask to be in a group under `allow.{key}`")
+    }
+}
+
+/// The time of one running rank.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RankTimes {
+    /// Its process.
+    pub pid: Pid,
+    /// Since Init.
+    pub load: Load,
+    /// In each region that it has named.
+    pub regions: Vec<(String, Load)>,
 }
 
 /// What the agent can do for a caller.

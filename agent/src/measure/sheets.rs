@@ -1,0 +1,185 @@
+//! The exact times that the DLB library takes inside a rank. They replace what samples said of the
+//! same threads, or make a whole record where there are no kernel programs.
+
+use crate::record::{
+    Edge, FunctionTime, Probes, Rank, Record, Region, Role, Thread, Window, World,
+};
+use ballast_common::{
+    activity::Split,
+    sheet::{Copy, ThreadTimes},
+    units::Nanos,
+};
+use itertools::Itertools;
+use std::{fs, path::Path};
+
+/// Ranks of one world return from Init within this time of one another, on clocks that differ.
+const SKEW: Nanos = Nanos::millis(5000);
+
+/// Gives `thread` the MPI time of `exact`, and keeps its time in each state.
+fn overwrite(thread: &mut Thread, exact: &ThreadTimes) {
+    let whole: Nanos = exact.functions.iter().map(|it| it.1).sum();
+    let mut mpi = whole.min(thread.total().total());
+    let scale = if mpi < whole { mpi.share_of(whole) } else { 1.0 };
+    let time = |(name, time, calls): &(String, Nanos, u64)| {
+        (name.clone(), FunctionTime { time_ns: time.scaled(scale), calls: Some(*calls) })
+    };
+    thread.functions = exact.functions.iter().map(time).collect();
+    // The kernel saw each pause begin, so its word on those stands as far as it can.
+    let mut states = [&mut thread.sleeping, &mut thread.runnable, &mut thread.on_cpu];
+    let mut shares = [states[0].mpi_ns, states[1].mpi_ns, states[2].total()].map(|most| {
+        let share = most.min(mpi);
+        mpi = mpi - share;
+        share
+    });
+    for (state, share) in states.iter_mut().zip(&mut shares) {
+        let more = mpi.min(state.total() - *share);
+        (*share, mpi) = (*share + more, mpi - more);
+        **state =
+            Split { mpi_ns: *share, useful_ns: state.total() - *share, unknown_ns: Nanos::ZERO };
+    }
+    (thread.role, thread.mpi_error_ns) = (Role::Caller, Nanos::ZERO);
+}
+
+/// Adds a sheet's regions to its rank, and its times if they cover the same part of the rank's life.
+pub fn apply(sheet: &Copy, rank: &mut Rank) {
+    let regions = sheet.regions.iter().skip(1).filter(|(_, times)| times.elapsed_ns != Nanos::ZERO);
+    rank.regions =
+        regions.map(|(name, times)| Region { name: name.clone(), times: *times }).collect();
+    if sheet.seat.is_none() || rank.window.start == Edge::Missed {
+        return;
+    }
+    // In a container, only the first thread's id can be told from outside.
+    let own = |exact: &&ThreadTimes| {
+        if exact.tid == sheet.pid {
+            Some(rank.pid)
+        } else {
+            (sheet.pid == rank.pid).then_some(exact.tid)
+        }
+    };
+    let exact = sheet.threads.iter().filter_map(|it| Some((own(&it)?, it))).collect_vec();
+    let (mut calls, mut is_whole) = (0_u64, sheet.lost_threads == 0);
+    for thread in &mut rank.threads {
+        match exact.iter().find(|(tid, it)| {
+            Some(*tid) == thread.tid && (!it.functions.is_empty() || *tid == rank.pid)
+        }) {
+            Some((_, exact)) => {
+                overwrite(thread, exact);
+                calls = exact.functions.iter().fold(calls, |sum, it| sum.saturating_add(it.2));
+            }
+            None => is_whole &= thread.role != Role::Caller,
+        }
+    }
+    let earlier = rank.probes.map(|it| it.cost_ns).unwrap_or_default();
+    let cost_ns = (earlier + Nanos(sheet.cost.0.saturating_mul(calls))).min(rank.window.elapsed_ns);
+    if is_whole {
+        rank.probes = Some(Probes { cost_ns, by_library: true });
+    }
+}
+
+/// The rank that a sheet alone tells of, with its launch and its world's size.
+fn rank(sheet: &Copy) -> Option<((String, u32), Rank)> {
+    let ((number, size), [host, program, launch]) = (sheet.seat?, sheet.names.clone());
+    let thread = |it: &ThreadTimes| {
+        let on_cpu = Split { useful_ns: it.life.min(sheet.elapsed), ..Split::default() };
+        Thread { tid: Some(it.tid), count: 1, on_cpu, ..Thread::default() }
+    };
+    let end = if sheet.is_finalized { Edge::Exact } else { Edge::Missed };
+    let lost = format!("{} threads that call MPI were not timed", sheet.lost_threads);
+    let threads = sheet.threads.iter().filter(|it| it.tid == sheet.pid || !it.functions.is_empty());
+    let mut rank = Rank {
+        rank: number,
+        host,
+        pid: sheet.pid,
+        program,
+        window: Window {
+            start_unix_ns: sheet.start_unix,
+            elapsed_ns: sheet.elapsed,
+            end,
+            ..Window::default()
+        },
+        is_wall_only: true,
+        problems: (sheet.lost_threads > 0).then_some(lost).into_iter().collect(),
+        threads: threads.clone().map(thread).collect(),
+        ..Rank::default()
+    };
+    apply(sheet, &mut rank);
+    // Threads that shared a lane have no id to be found by.
+    rank.threads.iter_mut().zip(threads).for_each(|(thread, exact)| overwrite(thread, exact));
+    Some(((launch, size), rank))
+}
+
+/// The record of the sheets in `directories`, as of `now`.
+pub fn assemble<'a>(directories: impl Iterator<Item = &'a Path>, now: Nanos) -> Record {
+    let files = directories.flat_map(fs::read_dir).flatten().flatten();
+    let sheets = files.map(|it| fs::File::open(it.path()).and_then(|file| Copy::read(&file, now)));
+    let (sheets, errors): (Vec<_>, Vec<_>) = sheets.partition_result();
+    let mut worlds: Vec<((String, u32), World)> = Vec::new();
+    for (launch, rank) in
+        sheets.iter().filter_map(rank).sorted_by_key(|it| it.1.window.start_unix_ns)
+    {
+        let has_room = |(other, world): &&mut (_, World)| {
+            *other == launch
+                && rank.window.start_unix_ns < world.ranks[0].window.start_unix_ns + SKEW
+                && world.ranks.iter().all(|it| it.rank != rank.rank)
+        };
+        if let Some((_, world)) = worlds.iter_mut().find(has_room) {
+            world.ranks.push(rank);
+        } else {
+            let (id, size) =
+                (crate::discover::launcher::digest((&launch, worlds.len())), Some(launch.1));
+            worlds
+                .push((launch, World { id, launcher: "unknown".into(), size, ranks: vec![rank] }));
+        }
+    }
+    let mut worlds = worlds.into_iter().map(|it| it.1).collect_vec();
+    for world in &mut worlds {
+        world.ranks.sort_by_key(|it| it.rank);
+    }
+    let problems = errors
+        .iter()
+        .map(|error| format!("A process was not measured: {error}"))
+        .unique()
+        .collect();
+    Record { problems, worlds, ..Record::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exact_time_replaces_sampled_time_and_never_exceeds_the_threads_own() {
+        let state = |useful, mpi, unknown| Split {
+            useful_ns: Nanos(useful),
+            mpi_ns: Nanos(mpi),
+            unknown_ns: Nanos(unknown),
+        };
+        let sampled = Thread {
+            on_cpu: state(30, 20, 10),
+            runnable: state(6, 4, 0),
+            sleeping: state(20, 10, 0),
+            ..Thread::default()
+        };
+        for (exact, expected) in
+            [(5, [0, 0, 5]), (50, [36, 4, 10]), (90, [60, 4, 26]), (u64::MAX, [60, 10, 30])]
+        {
+            let mut thread = sampled.clone();
+            overwrite(
+                &mut thread,
+                &ThreadTimes {
+                    functions: vec![("MPI_Recv".into(), Nanos(exact), 1)],
+                    ..ThreadTimes::default()
+                },
+            );
+            assert_eq!(
+                [thread.on_cpu, thread.runnable, thread.sleeping].map(|it| it.mpi_ns.0),
+                expected
+            );
+            assert_eq!(
+                (thread.total().total(), thread.total().unknown_ns),
+                (Nanos(100), Nanos::ZERO)
+            );
+            assert_eq!(thread.functions["MPI_Recv"].time_ns, thread.total().mpi_ns);
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Regions, and the JSON in which DLB 3.7.0's TALP writes them, for TALP-Pages and other readers.
+//!
+//! What TALP measures and Ballast does not has the value that TALP gives when that part of it is
+//! switched off. Calls that were not counted are `null`.
+
+use crate::{
+    pop::{Load, Pop, balance},
+    units::{Nanos, Pid, RankId},
+};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use std::{hash::Hash, ops::Add};
+
+const SWITCHED_OFF: [&str; 11] = [
+    "cycles",
+    "instructions",
+    "numOmpParallels",
+    "numOmpTasks",
+    "numGpuRuntimeCalls",
+    "ompLoadImbalanceTime",
+    "ompSchedulingTime",
+    "ompSerializationTime",
+    "gpuRuntimeTime",
+    "gpuUsefulTime",
+    "gpuCommunicationTime",
+];
+const ONE_WITHOUT_OPENMP_OR_GPU: [&str; 5] = [
+    "ompParallelEfficiency",
+    "ompLoadBalance",
+    "ompSchedulingEfficiency",
+    "ompSerializationEfficiency",
+    "deviceOffloadEfficiency",
+];
+const ZERO_WITHOUT_GPU: [&str; 7] = [
+    "numGpus",
+    "maxGpuUsefulTime",
+    "maxGpuActiveTime",
+    "gpuParallelEfficiency",
+    "gpuLoadBalance",
+    "gpuCommunicationEfficiency",
+    "gpuOrchestrationEfficiency",
+];
+
+/// The time in one region, of one process or of several.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Times {
+    /// For how long it was open. Of several processes, the longest.
+    pub elapsed_ns: Nanos,
+    /// The threads' time outside MPI.
+    pub useful_ns: Nanos,
+    /// Their time inside.
+    pub mpi_ns: Nanos,
+    /// Their MPI calls.
+    pub calls: u64,
+    /// How often it was stopped.
+    pub count: u64,
+}
+
+impl Times {
+    /// The useful time and the rest.
+    pub fn load(self) -> Load {
+        Load { useful: self.useful_ns, mpi: self.mpi_ns }
+    }
+}
+
+impl Add for Times {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self {
+            elapsed_ns: self.elapsed_ns.max(other.elapsed_ns),
+            useful_ns: self.useful_ns + other.useful_ns,
+            mpi_ns: self.mpi_ns + other.mpi_ns,
+            calls: self.calls.saturating_add(other.calls),
+            count: self.count.saturating_add(other.count),
+        }
+    }
+}
+
+/// One region, over all the processes that were in it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Whole {
+    /// Their sum.
+    #[serde(flatten)]
+    pub times: Times,
+    /// How many they are.
+    pub ranks: u64,
+    /// How many nodes they are on.
+    pub nodes: u64,
+    /// The hierarchy, if there is any time.
+    pub efficiency: Option<Pop<f64>>,
+}
+
+impl Whole {
+    /// From each process's node and times.
+    pub fn of<Node: Hash + Eq>(parts: impl IntoIterator<Item = (Node, Times)>) -> Self {
+        let nodes = parts.into_iter().into_group_map();
+        let sum = |parts: &Vec<Times>| parts.iter().copied().fold(Times::default(), Add::add);
+        let most = |parts: &mut dyn Iterator<Item = Times>| {
+            parts.filter_map(|it| it.load().efficiency()).fold(0.0, f64::max)
+        };
+        let (node, rank) =
+            (most(&mut nodes.values().map(sum)), most(&mut nodes.values().flatten().copied()));
+        let times = sum(&nodes.values().map(sum).collect());
+        Self {
+            times,
+            ranks: nodes.values().map(|it| it.len() as u64).sum(),
+            nodes: nodes.len() as u64,
+            efficiency: times.load().efficiency().map(|whole| Pop::new(whole, node, rank, balance)),
+        }
+    }
+
+    /// The time in MPI of a CPU of the busiest rank, and of the busiest node.
+    pub fn least_mpi(&self) -> [Nanos; 2] {
+        let pop = self.efficiency.unwrap_or_default();
+        let rank = pop.communication_efficiency;
+        [rank, rank * pop.load_balance_in].map(|useful| self.times.elapsed_ns.scaled(1.0 - useful))
+    }
+}
+
+/// One process in one region.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Process {
+    /// Its rank.
+    pub rank: RankId,
+    /// Its id.
+    pub pid: Pid,
+    /// Its node's name.
+    pub host: String,
+    /// Its CPUs, as a list.
+    pub cpuset: String,
+    /// How many of its threads were measured.
+    pub cpus: u64,
+    /// How often the region was reset.
+    pub resets: u64,
+    /// Its times.
+    pub times: Times,
+}
+
+/// One region, as a file has it.
+pub struct Region {
+    /// Its name.
+    pub name: String,
+    /// Its figures.
+    pub whole: Whole,
+    /// How many threads were measured.
+    pub cpus: u64,
+    /// Whether the calls were counted.
+    pub has_calls: bool,
+    /// The processes that are known one by one.
+    pub processes: Vec<Process>,
+}
+
+impl Region {
+    /// The region that these processes make up.
+    pub fn of(name: String, processes: Vec<Process>) -> Self {
+        let whole = Whole::of(processes.iter().map(|it| (&it.host, it.times)));
+        Self {
+            name,
+            whole,
+            cpus: processes.iter().map(|it| it.cpus).sum(),
+            has_calls: true,
+            processes,
+        }
+    }
+
+    /// The keys that a region and a process both have.
+    fn measurements(&self, times: Times, cpus: u64) -> Value {
+        let mut keys = json!({
+            "numCpus": cpus,
+            "avgCpus": cpus as f64,
+            "numMeasurements": times.count,
+            "numMpiCalls": self.has_calls.then_some(times.calls),
+            "elapsedTime": times.elapsed_ns,
+            "usefulTime": times.useful_ns,
+            "mpiTime": times.mpi_ns,
+        });
+        for key in SWITCHED_OFF {
+            keys[key] = 0.into();
+        }
+        keys
+    }
+
+    fn application(&self) -> Value {
+        let Whole { times, ranks, nodes, efficiency } = self.whole;
+        let (mut keys, [rank, node]) =
+            (self.measurements(times, self.cpus), self.whole.least_mpi());
+        for (key, number) in [
+            ("numMpiRanks", ranks),
+            ("numNodes", nodes),
+            ("minMpiNormdProc", rank.0),
+            ("minMpiNormdNode", node.0),
+        ] {
+            keys[key] = number.into();
+        }
+        let pop = efficiency.unwrap_or_default();
+        for (key, value) in [
+            ("parallelEfficiency", pop.parallel_efficiency),
+            ("mpiParallelEfficiency", pop.parallel_efficiency),
+            ("mpiCommunicationEfficiency", pop.communication_efficiency),
+            ("mpiLoadBalance", pop.load_balance),
+            ("mpiLoadBalanceIn", pop.load_balance_in),
+            ("mpiLoadBalanceOut", pop.load_balance_out),
+        ] {
+            keys[key] = efficiency.map(|_| (value * 1e4).round() / 1e4).into();
+        }
+        for key in ONE_WITHOUT_OPENMP_OR_GPU {
+            keys[key] = 1.0.into();
+        }
+        for key in ZERO_WITHOUT_GPU {
+            keys[key] = 0.into();
+        }
+        keys
+    }
+}
+
+/// The file of `regions`, of which the first spans the run. `timestamp` is when that ended.
+pub fn file(regions: &[Region], timestamp: &str) -> Value {
+    let hosts = regions.iter().flat_map(|it| &it.processes).map(|it| &it.host).unique();
+    let nodes: std::collections::HashMap<_, u64> = hosts.zip(0..).collect();
+    let processes = |region: &Region| {
+        let process = |it: &Process| {
+            let mut keys = region.measurements(it.times, it.cpus);
+            (keys["rank"], keys["pid"], keys["nodeId"]) =
+                (it.rank.0.into(), it.pid.0.into(), nodes[&it.host].into());
+            (keys["hostname"], keys["cpuset"]) =
+                (it.host.as_str().into(), it.cpuset.as_str().into());
+            keys["numResets"] = it.resets.into();
+            keys
+        };
+        region.processes.iter().map(process).collect()
+    };
+    let by_name = |value: &dyn Fn(&Region) -> Value| -> Map<_, _> {
+        regions.iter().map(|it| (it.name.clone(), value(it))).collect()
+    };
+    let (cpus, whole) = regions.first().map(|it| (it.cpus, it.whole)).unwrap_or_default();
+    json!({
+        "dlbVersion": "3.7.0",
+        "timestamp": timestamp,
+        "resources": { "numCpus": cpus, "numNodes": whole.nodes, "numMpiRanks": whole.ranks, "numGpus": 0 },
+        "Application": by_name(&Region::application),
+        "Process": by_name(&processes),
+    })
+}
+
+/// `text` for a spreadsheet, which takes a cell that starts like a formula for one, unless an
+/// apostrophe comes first.
+pub fn cell(text: &str) -> String {
+    let is_formula =
+        text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']);
+    format!("{}{text}", if is_formula { "'" } else { "" })
+}
