@@ -6,105 +6,184 @@
       integer, parameter :: DLB_BARRIER_LEWI_OFF = 0,                   &
      &    DLB_BARRIER_LEWI_ON = 1, DLB_BARRIER_LEWI_RUNTIME = 2
 
-      abstract interface
-        function dlbf_all() bind(c)
+! Each has its own interface: gfortran 12 forgets VALUE in a shared one.
+      interface
+        function dlb_finalize() bind(c, name='DLB_Finalize')
           use iso_c_binding
-          integer(c_int) :: dlbf_all
+          integer(c_int) :: dlb_finalize
         end function
-        function dlbf_one(cpuid) bind(c)
+        function dlb_enable() bind(c, name='DLB_Enable')
+          use iso_c_binding
+          integer(c_int) :: dlb_enable
+        end function
+        function dlb_disable() bind(c, name='DLB_Disable')
+          use iso_c_binding
+          integer(c_int) :: dlb_disable
+        end function
+        function dlb_unsetmaxparallelism()                              &
+     &    bind(c, name='DLB_UnsetMaxParallelism')
+          use iso_c_binding
+          integer(c_int) :: dlb_unsetmaxparallelism
+        end function
+        function dlb_lend() bind(c, name='DLB_Lend')
+          use iso_c_binding
+          integer(c_int) :: dlb_lend
+        end function
+        function dlb_reclaim() bind(c, name='DLB_Reclaim')
+          use iso_c_binding
+          integer(c_int) :: dlb_reclaim
+        end function
+        function dlb_borrow() bind(c, name='DLB_Borrow')
+          use iso_c_binding
+          integer(c_int) :: dlb_borrow
+        end function
+        function dlb_return() bind(c, name='DLB_Return')
+          use iso_c_binding
+          integer(c_int) :: dlb_return
+        end function
+        function dlb_polldrom_update()                                  &
+     &    bind(c, name='DLB_PollDROM_Update')
+          use iso_c_binding
+          integer(c_int) :: dlb_polldrom_update
+        end function
+        function dlb_barrier() bind(c, name='DLB_Barrier')
+          use iso_c_binding
+          integer(c_int) :: dlb_barrier
+        end function
+        function dlb_barrierattach() bind(c, name='DLB_BarrierAttach')
+          use iso_c_binding
+          integer(c_int) :: dlb_barrierattach
+        end function
+        function dlb_barrierdetach() bind(c, name='DLB_BarrierDetach')
+          use iso_c_binding
+          integer(c_int) :: dlb_barrierdetach
+        end function
+        function dlb_lendcpu(cpuid) bind(c, name='DLB_LendCpu')
           use iso_c_binding
           integer(c_int), value :: cpuid
-          integer(c_int) :: dlbf_one
+          integer(c_int) :: dlb_lendcpu
         end function
-        function dlbf_some(ncpus) bind(c)
+        function dlb_reclaimcpu(cpuid) bind(c, name='DLB_ReclaimCpu')
+          use iso_c_binding
+          integer(c_int), value :: cpuid
+          integer(c_int) :: dlb_reclaimcpu
+        end function
+        function dlb_acquirecpu(cpuid) bind(c, name='DLB_AcquireCpu')
+          use iso_c_binding
+          integer(c_int), value :: cpuid
+          integer(c_int) :: dlb_acquirecpu
+        end function
+        function dlb_borrowcpu(cpuid) bind(c, name='DLB_BorrowCpu')
+          use iso_c_binding
+          integer(c_int), value :: cpuid
+          integer(c_int) :: dlb_borrowcpu
+        end function
+        function dlb_returncpu(cpuid) bind(c, name='DLB_ReturnCpu')
+          use iso_c_binding
+          integer(c_int), value :: cpuid
+          integer(c_int) :: dlb_returncpu
+        end function
+        function dlb_checkcpuavailability(cpuid)                        &
+     &    bind(c, name='DLB_CheckCpuAvailability')
+          use iso_c_binding
+          integer(c_int), value :: cpuid
+          integer(c_int) :: dlb_checkcpuavailability
+        end function
+        function dlb_lendcpus(ncpus) bind(c, name='DLB_LendCpus')
           use iso_c_binding
           integer(c_int), value :: ncpus
-          integer(c_int) :: dlbf_some
+          integer(c_int) :: dlb_lendcpus
         end function
-        function dlbf_mask(mask) bind(c)
+        function dlb_reclaimcpus(ncpus) bind(c, name='DLB_ReclaimCpus')
+          use iso_c_binding
+          integer(c_int), value :: ncpus
+          integer(c_int) :: dlb_reclaimcpus
+        end function
+        function dlb_acquirecpus(ncpus) bind(c, name='DLB_AcquireCpus')
+          use iso_c_binding
+          integer(c_int), value :: ncpus
+          integer(c_int) :: dlb_acquirecpus
+        end function
+        function dlb_borrowcpus(ncpus) bind(c, name='DLB_BorrowCpus')
+          use iso_c_binding
+          integer(c_int), value :: ncpus
+          integer(c_int) :: dlb_borrowcpus
+        end function
+        function dlb_lendcpumask(mask) bind(c, name='DLB_LendCpuMask')
           use iso_c_binding
           type(c_ptr), value :: mask
-          integer(c_int) :: dlbf_mask
+          integer(c_int) :: dlb_lendcpumask
         end function
-        function dlbf_among(ncpus, mask) bind(c)
+        function dlb_reclaimcpumask(mask)                               &
+     &    bind(c, name='DLB_ReclaimCpuMask')
+          use iso_c_binding
+          type(c_ptr), value :: mask
+          integer(c_int) :: dlb_reclaimcpumask
+        end function
+        function dlb_acquirecpumask(mask)                               &
+     &    bind(c, name='DLB_AcquireCpuMask')
+          use iso_c_binding
+          type(c_ptr), value :: mask
+          integer(c_int) :: dlb_acquirecpumask
+        end function
+        function dlb_borrowcpumask(mask)                                &
+     &    bind(c, name='DLB_BorrowCpuMask')
+          use iso_c_binding
+          type(c_ptr), value :: mask
+          integer(c_int) :: dlb_borrowcpumask
+        end function
+        function dlb_returncpumask(mask)                                &
+     &    bind(c, name='DLB_ReturnCpuMask')
+          use iso_c_binding
+          type(c_ptr), value :: mask
+          integer(c_int) :: dlb_returncpumask
+        end function
+        function dlb_acquirecpusinmask(ncpus, mask)                     &
+     &    bind(c, name='DLB_AcquireCpusInMask')
           use iso_c_binding
           integer(c_int), value :: ncpus
           type(c_ptr), value :: mask
-          integer(c_int) :: dlbf_among
+          integer(c_int) :: dlb_acquirecpusinmask
         end function
-        function dlbf_join(barrier_name, flags) bind(c)
+        function dlb_borrowcpusinmask(ncpus, mask)                      &
+     &    bind(c, name='DLB_BorrowCpusInMask')
+          use iso_c_binding
+          integer(c_int), value :: ncpus
+          type(c_ptr), value :: mask
+          integer(c_int) :: dlb_borrowcpusinmask
+        end function
+        function dlb_barriernamedregister(barrier_name, flags)          &
+     &    bind(c, name='DLB_BarrierNamedRegister')
           use iso_c_binding
           character(kind=c_char), intent(in) :: barrier_name(*)
           integer(c_int), value :: flags
-          type(c_ptr) :: dlbf_join
+          type(c_ptr) :: dlb_barriernamedregister
         end function
-        function dlbf_meet(handle) bind(c)
+        function dlb_barriernamedget(barrier_name, flags)               &
+     &    bind(c, name='DLB_BarrierNamedGet')
+          use iso_c_binding
+          character(kind=c_char), intent(in) :: barrier_name(*)
+          integer(c_int), value :: flags
+          type(c_ptr) :: dlb_barriernamedget
+        end function
+        function dlb_barriernamed(handle)                               &
+     &    bind(c, name='DLB_BarrierNamed')
           use iso_c_binding
           type(c_ptr), value :: handle
-          integer(c_int) :: dlbf_meet
+          integer(c_int) :: dlb_barriernamed
         end function
-      end interface
-
-      procedure(dlbf_all), bind(c, name='DLB_Finalize') :: dlb_finalize
-      procedure(dlbf_all), bind(c, name='DLB_Enable') :: dlb_enable
-      procedure(dlbf_all), bind(c, name='DLB_Disable') :: dlb_disable
-      procedure(dlbf_all), bind(c, name='DLB_UnsetMaxParallelism')      &
-     &    :: dlb_unsetmaxparallelism
-      procedure(dlbf_all), bind(c, name='DLB_Lend') :: dlb_lend
-      procedure(dlbf_all), bind(c, name='DLB_Reclaim') :: dlb_reclaim
-      procedure(dlbf_all), bind(c, name='DLB_Borrow') :: dlb_borrow
-      procedure(dlbf_all), bind(c, name='DLB_Return') :: dlb_return
-      procedure(dlbf_all), bind(c, name='DLB_PollDROM_Update')          &
-     &    :: dlb_polldrom_update
-      procedure(dlbf_all), bind(c, name='DLB_Barrier') :: dlb_barrier
-      procedure(dlbf_all), bind(c, name='DLB_BarrierAttach')            &
-     &    :: dlb_barrierattach
-      procedure(dlbf_all), bind(c, name='DLB_BarrierDetach')            &
-     &    :: dlb_barrierdetach
-      procedure(dlbf_one), bind(c, name='DLB_LendCpu') :: dlb_lendcpu
-      procedure(dlbf_one), bind(c, name='DLB_ReclaimCpu')               &
-     &    :: dlb_reclaimcpu
-      procedure(dlbf_one), bind(c, name='DLB_AcquireCpu')               &
-     &    :: dlb_acquirecpu
-      procedure(dlbf_one), bind(c, name='DLB_BorrowCpu')                &
-     &    :: dlb_borrowcpu
-      procedure(dlbf_one), bind(c, name='DLB_ReturnCpu')                &
-     &    :: dlb_returncpu
-      procedure(dlbf_one), bind(c, name='DLB_CheckCpuAvailability')     &
-     &    :: dlb_checkcpuavailability
-      procedure(dlbf_some), bind(c, name='DLB_LendCpus') :: dlb_lendcpus
-      procedure(dlbf_some), bind(c, name='DLB_ReclaimCpus')             &
-     &    :: dlb_reclaimcpus
-      procedure(dlbf_some), bind(c, name='DLB_AcquireCpus')             &
-     &    :: dlb_acquirecpus
-      procedure(dlbf_some), bind(c, name='DLB_BorrowCpus')              &
-     &    :: dlb_borrowcpus
-      procedure(dlbf_mask), bind(c, name='DLB_LendCpuMask')             &
-     &    :: dlb_lendcpumask
-      procedure(dlbf_mask), bind(c, name='DLB_ReclaimCpuMask')          &
-     &    :: dlb_reclaimcpumask
-      procedure(dlbf_mask), bind(c, name='DLB_AcquireCpuMask')          &
-     &    :: dlb_acquirecpumask
-      procedure(dlbf_mask), bind(c, name='DLB_BorrowCpuMask')           &
-     &    :: dlb_borrowcpumask
-      procedure(dlbf_mask), bind(c, name='DLB_ReturnCpuMask')           &
-     &    :: dlb_returncpumask
-      procedure(dlbf_among), bind(c, name='DLB_AcquireCpusInMask')      &
-     &    :: dlb_acquirecpusinmask
-      procedure(dlbf_among), bind(c, name='DLB_BorrowCpusInMask')       &
-     &    :: dlb_borrowcpusinmask
-      procedure(dlbf_join), bind(c, name='DLB_BarrierNamedRegister')    &
-     &    :: dlb_barriernamedregister
-      procedure(dlbf_join), bind(c, name='DLB_BarrierNamedGet')         &
-     &    :: dlb_barriernamedget
-      procedure(dlbf_meet), bind(c, name='DLB_BarrierNamed')            &
-     &    :: dlb_barriernamed
-      procedure(dlbf_meet), bind(c, name='DLB_BarrierNamedAttach')      &
-     &    :: dlb_barriernamedattach
-      procedure(dlbf_meet), bind(c, name='DLB_BarrierNamedDetach')      &
-     &    :: dlb_barriernameddetach
-
-      interface
+        function dlb_barriernamedattach(handle)                         &
+     &    bind(c, name='DLB_BarrierNamedAttach')
+          use iso_c_binding
+          type(c_ptr), value :: handle
+          integer(c_int) :: dlb_barriernamedattach
+        end function
+        function dlb_barriernameddetach(handle)                         &
+     &    bind(c, name='DLB_BarrierNamedDetach')
+          use iso_c_binding
+          type(c_ptr), value :: handle
+          integer(c_int) :: dlb_barriernameddetach
+        end function
         function dlb_init(ncpus, mask, dlb_args)                        &
      &    bind(c, name='DLB_Init')
           use iso_c_binding

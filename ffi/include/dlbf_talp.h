@@ -68,46 +68,60 @@
         real(c_float) :: load_balance
       end type
 
-      abstract interface
-        function dlbf_talp() bind(c)
+! Each has its own interface: gfortran 12 forgets VALUE in a shared one.
+      interface
+        function dlb_talp_attach() bind(c, name='DLB_TALP_Attach')
           use iso_c_binding
-          integer(c_int) :: dlbf_talp
+          integer(c_int) :: dlb_talp_attach
         end function
-        function dlbf_find() bind(c)
+        function dlb_talp_detach() bind(c, name='DLB_TALP_Detach')
           use iso_c_binding
-          type(c_ptr) :: dlbf_find
+          integer(c_int) :: dlb_talp_detach
         end function
-        function dlbf_time(handle) bind(c)
+        function dlb_monitoringregionsupdate()                          &
+     &    bind(c, name='DLB_MonitoringRegionsUpdate')
+          use iso_c_binding
+          integer(c_int) :: dlb_monitoringregionsupdate
+        end function
+        function dlb_monitoringregionupdate()                           &
+     &    bind(c, name='DLB_MonitoringRegionsUpdate')
+          use iso_c_binding
+          integer(c_int) :: dlb_monitoringregionupdate
+        end function
+        function dlb_monitoringregiongetglobal()                        &
+     &    bind(c, name='DLB_MonitoringRegionGetGlobal')
+          use iso_c_binding
+          type(c_ptr) :: dlb_monitoringregiongetglobal
+        end function
+        function dlb_monitoringregiongetimplicit()                      &
+     &    bind(c, name='DLB_MonitoringRegionGetImplicit')
+          use iso_c_binding
+          type(c_ptr) :: dlb_monitoringregiongetimplicit
+        end function
+        function dlb_monitoringregionstart(handle)                      &
+     &    bind(c, name='DLB_MonitoringRegionStart')
           use iso_c_binding
           type(c_ptr), value :: handle
-          integer(c_int) :: dlbf_time
+          integer(c_int) :: dlb_monitoringregionstart
         end function
-      end interface
-
-      procedure(dlbf_talp), bind(c, name='DLB_TALP_Attach')             &
-     &    :: dlb_talp_attach
-      procedure(dlbf_talp), bind(c, name='DLB_TALP_Detach')             &
-     &    :: dlb_talp_detach
-      procedure(dlbf_talp), bind(c, name='DLB_MonitoringRegionsUpdate') &
-     &    :: dlb_monitoringregionsupdate
-      procedure(dlbf_talp), bind(c, name='DLB_MonitoringRegionsUpdate') &
-     &    :: dlb_monitoringregionupdate
-      procedure(dlbf_find),                                             &
-     &    bind(c, name='DLB_MonitoringRegionGetGlobal')                 &
-     &    :: dlb_monitoringregiongetglobal
-      procedure(dlbf_find),                                             &
-     &    bind(c, name='DLB_MonitoringRegionGetImplicit')               &
-     &    :: dlb_monitoringregiongetimplicit
-      procedure(dlbf_time), bind(c, name='DLB_MonitoringRegionStart')   &
-     &    :: dlb_monitoringregionstart
-      procedure(dlbf_time), bind(c, name='DLB_MonitoringRegionStop')    &
-     &    :: dlb_monitoringregionstop
-      procedure(dlbf_time), bind(c, name='DLB_MonitoringRegionReset')   &
-     &    :: dlb_monitoringregionreset
-      procedure(dlbf_time), bind(c, name='DLB_MonitoringRegionReport')  &
-     &    :: dlb_monitoringregionreport
-
-      interface
+        function dlb_monitoringregionstop(handle)                       &
+     &    bind(c, name='DLB_MonitoringRegionStop')
+          use iso_c_binding
+          type(c_ptr), value :: handle
+          integer(c_int) :: dlb_monitoringregionstop
+        end function
+        function dlb_monitoringregionreset(handle)                      &
+     &    bind(c, name='DLB_MonitoringRegionReset')
+          use iso_c_binding
+          type(c_ptr), value :: handle
+          integer(c_int) :: dlb_monitoringregionreset
+        end function
+        function dlb_monitoringregionreport(handle)                     &
+     &    bind(c, name='DLB_MonitoringRegionReport')
+          use iso_c_binding
+          type(c_ptr), value :: handle
+          integer(c_int) :: dlb_monitoringregionreport
+        end function
         function dlb_talp_getnumcpus(ncpus)                             &
      &    bind(c, name='DLB_TALP_GetNumCPUs')
           use iso_c_binding

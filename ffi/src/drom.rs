@@ -41,6 +41,7 @@ const PATIENCE: Nanos = Nanos::millis(1000);
 
 /// The segments that this process has attached to as a third party.
 static VISITS: PerProcess<Mutex<Vec<Segment>>> = PerProcess::new();
+static HAS_RESERVED: PerProcess<()> = PerProcess::new();
 
 /// Attaches to the segment as a third party.
 pub fn attach() -> Answer {
@@ -285,9 +286,19 @@ pub fn cancel(pid: Pid, flags: u32) -> Answer {
     Ok(Code::SUCCESS)
 }
 
-/// Says whether this process had reserved CPUs for itself.
+/// Keeps `cpus` for this process or its descendants.
+pub(crate) fn reserve_own(cpus: &CpuSet) -> Answer {
+    visiting(|_| reserve(system::pid(), cpus, 0)).inspect(|_| HAS_RESERVED.set(Some(())))
+}
+
+/// Gives up what is left of those, and says whether it had kept any.
 pub(crate) fn cancel_own_reservation() -> bool {
-    instance::options().number("preinit-pid") != 0 && visiting(|_| cancel(system::pid(), 0)).is_ok()
+    let had_reserved = HAS_RESERVED.get().is_some();
+    if had_reserved {
+        HAS_RESERVED.set(None);
+        let _ = visiting(|_| cancel(system::pid(), 0));
+    }
+    had_reserved
 }
 
 /// Gives a process back those of its stolen CPUs that nobody has.

@@ -33,7 +33,7 @@ use Use::{Fixed, Ignored, Live};
 const KNOWN: [(&str, &str, Kind, Use); 43] = [
     ("lewi", "no", Flag, Fixed),
     ("drom", "no", Flag, Fixed),
-    ("talp", "none", SomeOf("default none mpi openmp gpu hwc"), Fixed),
+    ("talp", "none", SomeOf("default none mpi openmp gpu hwc papi"), Fixed),
     ("barrier", "yes", Flag, Fixed),
     ("ompt", "yes", Flag, Fixed),
     ("mode", "polling", OneOf("polling async"), Fixed),
@@ -141,7 +141,7 @@ impl Options {
         let mut complaints =
             words.filter_map(|word| options.take(word).err()).unique().collect_vec();
         let unmeasured =
-            ["openmp", "gpu", "hwc"].into_iter().filter(|part| options.lists("talp", part));
+            ["openmp", "gpu", "hwc", "papi"].into_iter().filter(|part| options.lists("talp", part));
         complaints.extend(unmeasured.map(|part| {
             format!("--talp={part} has no effect in Ballast's library, which times MPI alone")
         }));

@@ -16,6 +16,8 @@ mod hazards;
 mod kernels;
 mod launches;
 mod lending;
+mod library;
+mod library_mpi;
 mod masks;
 mod monitoring;
 mod plans;

@@ -41,3 +41,6 @@ hotplug() {
 }
 # hog CPU SECONDS: a real-time task holds the CPU.
 hog() { timeout "$2" taskset -c "$1" chrt -f 50 sh -c 'while :; do :; done' || [ $? = 124 ]; }
+
+# What the kernel has had to complain of, with the lines that follow.
+complaints() { dmesg | grep -A 60 -e 'runnable task stall' -e 'runtime error' -e 'WARNING:'; }

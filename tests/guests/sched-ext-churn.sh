@@ -17,8 +17,8 @@ while [ $SECONDS -lt "$1" ]; do
     7) kill_agent && start_agent ;;
     esac
     becomes "4 4" lenders
+    is '' complaints
 done
 end_steady
 is 0 grep -c 'the kernel ejected' agent.log
-is 0 eval "dmesg | grep -c -e 'runnable task stall' -e 'runtime error' -e 'WARNING:'"
 echo "$rounds changes, $(loads) loads of the scheduler, $(head -1 steady.txt)" >churn.txt

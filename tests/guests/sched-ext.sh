@@ -70,4 +70,4 @@ echo 50000 >/sys/fs/cgroup/capped/cpu.max
 sleep 600 &
 echo $! >/sys/fs/cgroup/capped/cgroup.procs
 ballast run --lend -o quota.json -- mpirun.openmpi -np 2 skew.openmpi 2 200000 90 1 fixed
-is 0 eval "dmesg | grep -c -e 'runnable task stall' -e 'runtime error' -e 'WARNING:'"
+is '' complaints

@@ -50,7 +50,8 @@ impl Mpi {
     /// Builds `source`, once in each process, and gives the program's path. `-DCLANG` picks that compiler.
     pub fn build(self, source: &str, flags: &str) -> Result<PathBuf> {
         static BUILT: LazyLock<Mutex<HashSet<PathBuf>>> = LazyLock::new(Mutex::default);
-        let (stem, extension) = source.split_once('.').unwrap_or((source, ""));
+        let name = source.rsplit('/').next().unwrap_or(source);
+        let (stem, extension) = name.split_once('.').unwrap_or((name, ""));
         let variant: String = flags.chars().filter(char::is_ascii_alphanumeric).take(60).collect();
         let directory = target().join(format!("programs/{self:?}-{variant}"));
         let program = directory.join(stem);

@@ -122,7 +122,7 @@ pub fn run(root: &Path) -> Result<()> {
             _ => return Ok(()),
         }
         // Only its waking needs to be urgent, and only beside a thread that was left in its turn.
-        drop(if guard.pulses.is_empty() { Class::NORMAL } else { Class::URGENT }.give(SELF, 2));
+        join_class(if guard.pulses.is_empty() { Class::NORMAL } else { Class::URGENT });
         let fds =
             [signals.as_fd()].into_iter().chain(guard.watched.values().map(|it| it.pidfd.as_fd()));
         let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect_vec();
@@ -143,6 +143,15 @@ pub fn run(root: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Changes the guard's own class. Linux 7.3 warns in `put_prev_task_scx` if a running thread leaves
+/// the real-time class while a `sched_ext` scheduler is being loaded, so that is waited out.
+fn join_class(class: Class) {
+    while class == Class::NORMAL && kernel::sched_ext::is_loading() {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    drop(class.give(SELF, 2));
+}
+
 impl Guard {
     /// Says whether there is anything left to guard.
     fn turn(&mut self, stopping: bool) -> Result<bool> {
@@ -159,7 +168,7 @@ impl Guard {
             return Ok(true);
         };
         let mut steward = Steward::with_lock(&self.journal, Some(lock))?;
-        drop(Class::NORMAL.give(SELF, 0));
+        join_class(Class::NORMAL);
         let (any_left, cost) = kernel::cost_of(|| {
             // The kernel rewrites masks when a CPU goes, and does not put them back.
             let before = std::mem::replace(&mut self.hotplug, cgroup::hotplug_mark());

@@ -7,6 +7,7 @@ use nix::{
     errno::Errno,
     unistd::{self, ForkResult},
 };
+use procfs::process::{FDTarget, Process};
 use std::{
     os::fd::{AsRawFd, BorrowedFd},
     thread,
@@ -29,11 +30,18 @@ pub fn in_background(attachments: Vec<Attachment>) {
 pub fn after_exit(prober: &Prober) {
     let removals = prober.tracefs().map(|tracefs| (&tracefs.commands, tracefs.removals()));
     let Ok((exited, alive)) = unistd::pipe() else { return };
+    // A lock or a port that the child kept would be in the way of the next agent.
+    let is_needed =
+        |fd| fd == exited.as_raw_fd() || removals.iter().any(|it| it.0.as_raw_fd() == fd);
+    let open = Process::myself().and_then(|it| it.fd()).into_iter().flatten().flatten();
+    let others =
+        open.filter(|it| !matches!(it.target, FDTarget::AnonInode(_)) && !is_needed(it.fd));
+    let others: Vec<_> = others.map(|it| it.fd).chain([0, 1, 2, alive.as_raw_fd()]).collect();
     // SAFETY: the child makes only async-signal-safe calls, and ends in `_exit`.
     let Ok(ForkResult::Child) = (unsafe { unistd::fork() }) else {
         return std::mem::forget(alive);
     };
-    for fd in [0, 1, 2, alive.as_raw_fd()] {
+    for fd in others {
         let _ = unistd::close(fd);
     }
     let _ = unistd::chdir(c"/");

@@ -37,6 +37,11 @@ const SHARED: [&str; 3] = ["LAYOUTS", "SPANS", "TABLES"];
 /// `SCX_ECODE_ACT_RESTART`, kernel/sched/ext/internal.h.
 const RESTART: u64 = 1 << 48;
 
+/// Whether any process is loading a scheduler now.
+pub fn is_loading() -> bool {
+    std::fs::read(format!("{STATE}/state")).is_ok_and(|it| it == b"enabling\n")
+}
+
 /// Fails unless the kernel has `sched_ext`.
 pub fn require() -> Result<()> {
     ensure!(Path::new(STATE).exists(), "this kernel has no sched_ext");

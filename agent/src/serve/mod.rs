@@ -79,6 +79,7 @@ async fn serve(mut source: Source, overrides: &Overrides) -> Result<()> {
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     let (configure, config) = watch::channel(Arc::clone(&first));
     let path = overrides.socket.as_ref().unwrap_or(&first.socket);
+    socket::make_room(path)?;
     let (core, mut stopped) = core::start(tree_root, path, &store, &config)?;
     let socket = socket::Socket::bind(path)?;
     tracing::info!("serving http://{}/metrics and {}", web.local_addr()?, socket.path.display());

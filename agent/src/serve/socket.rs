@@ -34,10 +34,15 @@ pub(super) struct Socket {
     pub(super) path: PathBuf,
 }
 
+/// Makes the directory of the socket at `path`, which has other files of the agent's too.
+pub(super) fn make_room(path: &Path) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o755).create(path.with_file_name(""));
+    made.with_context(|| format!("cannot listen on {}", path.display()))
+}
+
 impl Socket {
     pub(super) fn bind(path: &Path) -> Result<Self> {
         let bind = || {
-            DirBuilder::new().recursive(true).mode(0o755).create(path.with_file_name(""))?;
             if fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket()) {
                 ensure!(
                     std::os::unix::net::UnixStream::connect(path).is_err(),

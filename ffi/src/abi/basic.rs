@@ -92,7 +92,7 @@ export! {
         if instance::main().is_ok() {
             return Err(Code::INIT);
         }
-        drom::visiting(|_| drom::reserve(pid, &cpus, 0))?;
+        drom::reserve_own(&cpus)?;
         environment::add_arguments(&mut environment, &drom::reservation_arguments(pid, None))?;
         Ok(Code::SUCCESS)
     }

@@ -88,7 +88,7 @@ impl Instance {
         let cpu = u32::try_from(cpu).ok().map(Cpu).filter(|it| self.lending.all.contains(*it));
         let (cpu, _telling) = (cpu.ok_or(Code::DENIED)?, self.telling());
         let (code, change) = match action {
-            Action::Lend => self.lend(cpu),
+            Action::Lend => self.offer(cpu, true),
             Action::Reclaim => self.reclaim(cpu),
             Action::Acquire => self.acquire(cpu),
             Action::Borrow => self.borrow(cpu),
@@ -124,7 +124,7 @@ impl Instance {
         Ok(match (action, which) {
             (Action::Lend, Which::Some(..)) | (Action::Check, _) => Code::NO_POLICY,
             (Action::Lend, _) => {
-                self.change(cpus, |cpu| self.lend(cpu));
+                self.change(cpus, |cpu| self.offer(cpu, true));
                 team::follow(self);
                 Code::SUCCESS
             }

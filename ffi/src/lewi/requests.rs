@@ -109,7 +109,7 @@ impl Instance {
 
     /// Hands a CPU that may have come free to the first who has asked for it.
     #[cold]
-    pub(super) fn pass_on(&self, cpu: Cpu) {
+    pub(super) fn pass_on(&self, cpu: Cpu, competes: bool) {
         let (segment, word) = (self.segment, self.words.word(cpu));
         if word.guest().is_some()
             || !(word.is_lent() || word.owner().is_none() && self.pool.public.contains(cpu))
@@ -117,13 +117,18 @@ impl Instance {
             return;
         }
         let is_asking = |slot: &usize| {
-            *slot != self.index
+            (competes || *slot != self.index)
                 && std::ptr::eq(segment.pool(*slot), self.pool)
-                && word.owner() != Some(name_of(*slot))
                 && wants(segment.slot(*slot), cpu)
         };
+        // Threads are shared out evenly.
+        let borrowed = |slot: usize| {
+            let tokens = self.known().take_while(|_| self.policy == Policy::Counts);
+            tokens.filter(|it| self.words.word(*it).guest() == Some(name_of(slot))).count()
+        };
         let turn = |slot: &usize| {
-            (!segment.slot(*slot).wanted.contains(cpu), segment.slot(*slot).asked.load(Relaxed))
+            let asker = segment.slot(*slot);
+            (!asker.wanted.contains(cpu), borrowed(*slot), asker.asked.load(Relaxed))
         };
         if let Some(first) =
             segment.taken().filter(is_asking).min_by_key(turn).filter(|it| self.serve(*it, cpu))
@@ -143,6 +148,8 @@ impl Instance {
             if self.policy == Policy::Counts {
                 slot.acceptable.set(&CpuSet::ALL);
                 slot.wanted_count.fetch_add(1, AcqRel);
+                // One token is as good as another.
+                self.known().for_each(|idle| self.pass_on(idle, false));
             } else {
                 slot.wanted.put(cpu, true);
             }

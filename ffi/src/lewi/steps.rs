@@ -58,6 +58,12 @@ impl Instance {
     /// Lets others have a CPU that it owns or has borrowed.
     #[inline]
     pub(super) fn lend(&self, cpu: Cpu) -> Outcome {
+        self.offer(cpu, false)
+    }
+
+    /// The same. If it `competes`, a request of its own may be the one that the CPU meets.
+    #[inline]
+    pub(super) fn offer(&self, cpu: Cpu, competes: bool) -> Outcome {
         if self.words.take(cpu, self.name, Step::Lend).is_err() {
             self.slot.wanted.put(cpu, false);
             let _ = self.words.take(cpu, self.name, Step::Return);
@@ -66,7 +72,7 @@ impl Instance {
             self.lending.told.put(cpu, false);
         }
         if self.pool.has_requests.load(Relaxed) != 0 {
-            self.pass_on(cpu);
+            self.pass_on(cpu, competes);
         }
         (Code::SUCCESS, None)
     }

@@ -135,7 +135,8 @@ pub(super) fn started() {
             Relaxed,
         );
         lane::with(|thread| {
-            thread.lane();
+            // TALP counts Init as a call.
+            thread.lane().inspect(|lane| sheet::add(&lane.calls, 1));
             head.window.set(true, thread.now().0);
         });
         head.rank.store(world.rank.into(), Relaxed);

@@ -26,11 +26,11 @@ pub(super) const BEYOND: [Case; 4] = [
 
 const LEND: &str = "ballast run --lend -o record.json --";
 pub(super) const SPINS: &str = "--mca mpi_yield_when_idle 0";
-const GIVES_WAY: &str = "--mca mpi_yield_when_idle 1 -x OMP_WAIT_POLICY=passive";
+pub(super) const GIVES_WAY: &str = "--mca mpi_yield_when_idle 1 -x OMP_WAIT_POLICY=passive";
 
 /// Runs the scripts in turn, round after round, and gives what `measure` reads from each one's runs.
 /// An empty script is left out.
-fn rounds<const N: usize>(
+pub(super) fn rounds<const N: usize>(
     bench: &Bench,
     scripts: &[String; N],
     measure: impl Fn(&str) -> Result<f64>,
@@ -44,7 +44,7 @@ fn rounds<const N: usize>(
     Ok(all)
 }
 
-fn elapsed(output: &str) -> Result<f64> {
+pub(super) fn elapsed(output: &str) -> Result<f64> {
     field(output, "truth ", "elapsed")
 }
 

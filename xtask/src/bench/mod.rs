@@ -8,6 +8,7 @@ mod agent;
 mod cost;
 mod eight;
 mod lending;
+mod library;
 mod masks;
 mod statistics;
 
@@ -61,6 +62,8 @@ enum Group {
     Borrow,
     Guest,
     SchedExt,
+    Library,
+    Cooperative,
 }
 
 /// Who watches a job.
@@ -207,6 +210,8 @@ pub(crate) fn run(shell: &Shell, options: &Options) -> Result<()> {
             Group::Polling => lending::polling(&bench),
             Group::Borrow => lending::borrow(&bench),
             Group::Guest => eight::stock(&bench),
+            Group::Library => library::calls(&bench),
+            Group::Cooperative => library::skew(&bench),
             Group::SchedExt => eight::sched_ext(&bench),
         },
     )
