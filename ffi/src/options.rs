@@ -145,6 +145,9 @@ impl Options {
         complaints.extend(unmeasured.map(|part| {
             format!("--talp={part} has no effect in Ballast's library, which times MPI alone")
         }));
+        if options.text("lewi-affinity") == "spread-ifempty" {
+            complaints.push("--lewi-affinity=spread-ifempty is taken as nearby-first".into());
+        }
         (options, complaints)
     }
 

@@ -54,6 +54,12 @@ pub fn install(shell: &Shell, ballast: &Path, prefix: &Path) -> Result<()> {
     ] {
         cmd!(shell, "install -D {mode} {files...} -t {prefix}/{directory}").quiet().run()?;
     }
+    // Programs may be linked with DLB's builds for debugging and tracing.
+    for library in ["libdlb", "libdlb_mpi"] {
+        for build in ["dbg", "instr", "instr_dbg"] {
+            cmd!(shell, "ln -sf {library}.so {prefix}/lib/{library}_{build}.so").quiet().run()?;
+        }
+    }
     Ok(())
 }
 
