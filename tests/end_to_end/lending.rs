@@ -46,7 +46,7 @@ fn assert_gave_way(measured: &Measured) {
 
 #[test]
 fn each_mpi_and_each_runtime_lends_and_gives_the_same_results() {
-    let arguments = "10 150000 90 2 fixed";
+    let arguments = "30 150000 90 2 fixed";
     let plain = measure("", &skew(Mpi::OpenMpi, "", arguments));
     assert!(plain.says("--lend could shorten this run by up to"));
     let llvm = program(Mpi::OpenMpi, "skew.c", "-fopenmp -Wl,--as-needed -l:libomp.so.5");
@@ -79,7 +79,7 @@ fn every_kind_of_wait_gives_way_to_plain_threads() {
         let lent = measure(
             "--lend",
             &format!(
-                "{} {} {kind} 4 150",
+                "{} {} {kind} 10 150",
                 Mpi::Mpich.launcher(2),
                 program(Mpi::Mpich, "waits.c", "-pthread")
             ),

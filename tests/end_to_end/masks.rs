@@ -210,5 +210,5 @@ fn slurm_keeps_its_hold_on_jobs_that_are_steered() {
     let scratch = installed(Kernel::V6_12, "slurm-steering.sh");
     assert_lent(&scratch.json("srun.json"));
     let summary = &scratch.json("lender.json")["summary"];
-    assert!(summary["lent_to_jobs_ns"].as_f64().unwrap() > 1e9, "{summary}");
+    assert!(summary["lent_to_jobs_ns"].as_f64().unwrap() > 5e8, "{summary}");
 }

@@ -9,7 +9,11 @@ struct lane {
 
 static void *take_steps(void *argument) {
     struct lane *lane = argument;
-    for (int index = 0; index < 60; index++) step(&lane->truth, lane->communicator);
+    /* The ranks take turns to wait, so that samples find every one of these threads in MPI. */
+    for (int index = 0; index < 60; index++) {
+        work_until(now() + ((index + lane->truth.rank) % 2 ? 0.012 : 0.001));
+        meet(&lane->truth, lane->communicator, MPI_SUM);
+    }
     return NULL;
 }
 

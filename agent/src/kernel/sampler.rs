@@ -18,7 +18,7 @@ use std::{
     collections::BTreeMap,
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 /// A period is kept for about this many samples.
@@ -96,11 +96,12 @@ impl Samplers {
                 let start = Instant::now();
                 let times = std::iter::repeat_with(Instant::now)
                     .take_while_inclusive(|now| *now - start < PERIOD.into());
-                times
-                    .tuple_windows()
-                    .map(|(before, after)| after - before)
-                    .max()
-                    .unwrap_or_default()
+                let gaps = times.tuple_windows().map(|(before, after)| after - before);
+                let (count, longest) = gaps.fold((0, Duration::ZERO), |(count, longest), gap| {
+                    (count + 1, longest.max(gap))
+                });
+                // If no gap stands out, the machine could not keep up with the interrupts.
+                if longest * count < Duration::from(PERIOD) * 8 { PERIOD.into() } else { longest }
             };
             Ok(WALK
                 + (0..SAMPLES)

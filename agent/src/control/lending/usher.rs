@@ -46,7 +46,7 @@ const FORCED: Nanos = Nanos::millis(5);
 const REST: f64 = 10.0;
 const LONGEST_PAUSE: Nanos = Nanos::millis(20);
 const MAX_CUTS: u32 = 4;
-/// A thread that lost the CPU to the usher less than this long ago was interrupted by this wake-up.
+/// A thread that lost the CPU to the usher less than this long ago has been passed over by nobody.
 const MOMENT: Nanos = Nanos(100_000);
 /// Nothing announces that a thread begins to spin. So where guests come, the usher keeps looking for
 /// this long after one did. Elsewhere the samples are soon enough.
@@ -96,8 +96,8 @@ impl Ushers {
             let work = move || match take_post(&desks, cpu, &owner) {
                 Ok(desk) => {
                     drop(report);
-                    let (lease, visit, forced_until) = Default::default();
-                    Usher { cpu, desk, owner, visitors, lease, visit, trial, forced_until }
+                    let (lease, visit, forced_until, slept) = Default::default();
+                    Usher { cpu, desk, owner, visitors, lease, visit, trial, forced_until, slept }
                         .work(&stop);
                 }
                 Err(error) => drop(report.send(error)),
@@ -138,6 +138,8 @@ struct Usher {
     trial: Option<Arc<Trial>>,
     /// A waiter that yields gets its turns from the usher until then, since it has missed one.
     forced_until: Nanos,
+    /// When it last went to sleep.
+    slept: Nanos,
 }
 
 impl Usher {
@@ -161,7 +163,8 @@ impl Usher {
                 last_guest = now;
             }
             self.trial.take_if(|trial| !trial.hear(waited, now));
-            let was_interrupted = desk.left == desk.interrupted && now - desk.left < MOMENT;
+            let was_interrupted = desk.left == desk.interrupted
+                && (desk.left > self.slept || now - desk.left < MOMENT);
             let is_out = desk.left != Nanos::ZERO && !was_interrupted;
             self.attend(&desk, &before, is_out, needs_help);
             (before, looked) = (desk, now);
@@ -183,11 +186,24 @@ impl Usher {
         self.visitors.as_ref().is_some_and(|it| it.is_meek)
     }
 
+    /// How long it is to sleep.
+    fn rest_until(&mut self, end: Nanos) -> Duration {
+        let now = kernel::now();
+        if end > now {
+            self.slept = now;
+        }
+        (end - now).into()
+    }
+
     /// Sleeps until `bell` rings, and says whether it did.
     fn listen(&mut self, bell: Bell, until: Option<Nanos>, stop: &EventFd) -> bool {
         self.desk.set_bell(bell);
+        let rest = until.map(|it| self.rest_until(it).into());
+        if until.is_none() {
+            self.slept = kernel::now();
+        }
         let mut fds = [self.desk.bell(), stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let _ = ppoll(&mut fds, until.map(|it| Duration::from(it - kernel::now()).into()), None);
+        let _ = ppoll(&mut fds, rest, None);
         let has_rung = fds[0].any() == Some(true);
         self.desk.set_bell(Bell::OFF);
         has_rung
@@ -208,7 +224,7 @@ impl Usher {
                 return;
             }
         }
-        thread::sleep((end - kernel::now()).into());
+        thread::sleep(self.rest_until(end));
     }
 
     /// Does what the waiter needs, which `is_out` if another thread has had its CPU.
