@@ -15,7 +15,7 @@ use xtask::{apt, dist, kernels::Kernel, mpi::Mpi};
 static PACKAGES: LazyLock<[PathBuf; 2]> =
     LazyLock::new(|| dist::build(&xtask::shell().unwrap(), &BALLAST).unwrap());
 
-/// Installs the .deb in a guest, and runs a script there.
+/// Installs Ballast and the test programs in a guest, and runs a script there.
 pub(crate) fn installed(kernel: Kernel, script: &str) -> Scratch {
     installed_for(kernel, script, LIMIT)
 }
@@ -41,7 +41,7 @@ pub(crate) fn installed_for(kernel: Kernel, script: &str, limit: Duration) -> Sc
     in_guest_for(
         kernel,
         &format!(
-            "rm /usr/bin/ballast; {files}\nbash -ex prepare.sh {extras} {}\nbash -ex {script}",
+            "{files}\nbash -ex prepare.sh {extras} {} {script}\nbash -ex {script}",
             quoted(&PACKAGES[0])
         ),
         limit,

@@ -17,8 +17,7 @@ fn counted(record: &Value, counter: &str) -> f64 {
     steering(record).map(|it| number(&it["lending"]["sched_ext"][counter])).sum()
 }
 
-fn lends_and_survives(kernel: Kernel) {
-    let scratch = installed(kernel, "sched-ext.sh");
+fn assert_lent_in_the_kernel(scratch: &Scratch) {
     for name in ["open-mpi", "hydra"] {
         let record = scratch.json(&format!("{name}.json"));
         assert!(steering(&record).all(|it| it["lending"]["stock_ns"] == 0), "{name}");
@@ -39,7 +38,11 @@ fn lends_and_survives(kernel: Kernel) {
     let [one, other] = ["open-mpi.txt", "hydra.txt"].map(|name| scratch.read(name));
     assert_eq!(Measured::results(&one), Measured::results(&other));
     assert!(scratch.read("open-mpi.log").contains("sched_ext:"));
+}
 
+fn lends_and_survives(kernel: Kernel) {
+    let scratch = installed(kernel, "sched-ext.sh");
+    assert_lent_in_the_kernel(&scratch);
     for (name, why) in [
         ("not-allowed", None),
         ("rival", Some("another process has loaded the sched_ext scheduler \"ballast")),
@@ -55,6 +58,12 @@ fn lends_and_survives(kernel: Kernel) {
 
 #[test]
 fn on_the_oldest_kernel_that_has_it() {
+    assert_lent_in_the_kernel(&installed(Kernel::OldestBackport, "sched-ext.sh brief"));
+}
+
+#[test]
+#[ignore = "it takes two minutes: `cargo xtask test --long`"]
+fn jobs_survive_on_the_oldest_kernel_too() {
     lends_and_survives(Kernel::OldestBackport);
 }
 

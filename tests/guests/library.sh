@@ -4,7 +4,7 @@
 . ./checks.sh
 mount -t tmpfs none "$1"
 cp "$2" cooperative
-for checker in "${@:3}"; do cp "$checker" checker && sudo -u ann ./checker || exit; done >checkers.txt
+for checker in "${@:3}"; do cp "$checker" checker && setpriv --reuid ann ./checker || exit; done >checkers.txt
 export OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive DLB_ARGS=--lewi
 job=(mpirun.openmpi -np 4 --map-by core --bind-to core --mca mpi_yield_when_idle 1)
 work=(3 4000000 70 8 fixed)

@@ -1,10 +1,16 @@
 # shellcheck shell=bash
-# In a guest: adds the unpacked packages in $1, installs the .deb $2, and makes the user ann.
-cp -a "$1"/usr "$1"/etc /
-for directory in bin sbin lib; do [ ! -d "$1/$directory" ] || cp -a "$1/$directory" /usr; done
-chmod u+s /usr/bin/sudo /usr/bin/fusermount*
-chmod 666 /dev/fuse
-ldconfig
-dpkg --install --no-triggers "$2"
+# In a guest: makes the user ann. If the script $3 needs them, it adds the unpacked packages in $1, and
+# installs the .deb $2 in the place of the bare binary. Each takes seconds.
+case $3 in slurm*.sh | node.sh)
+    cp -a "$1"/usr "$1"/etc /
+    for directory in bin sbin lib; do [ ! -d "$1/$directory" ] || cp -a "$1/$directory" /usr; done
+    chmod u+s /usr/bin/sudo /usr/bin/fusermount*
+    chmod 666 /dev/fuse
+    ;;
+esac
+case $3 in
+slurm.sh | systemd.sh | library.sh) rm /usr/bin/ballast && dpkg --install --no-triggers "$2" ;;
+*) mkdir /etc/ballast ;;
+esac
 useradd --create-home ann
 chmod 777 /exchange

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # In a guest: jobs lend by sched_ext where that is allowed, and live through all that can befall it.
+# With the argument `brief`, they only lend.
 . ./sched-ext-checks.sh
 as_ann() { setpriv --reuid ann --regid ann --clear-groups env HOME=/home/ann "$@"; }
 work=(6 2000000 70 2)
@@ -23,6 +24,8 @@ BALLAST_SOCKET=/run/none ballast run --lend -o open-mpi.json -- "${spinning[@]}"
 rm mark
 wait $!
 is disabled state
+is '' complaints
+[ "${1-}" != brief ] || exit 0
 
 start_steady
 becomes "0-1 0-7" masks "$first"
