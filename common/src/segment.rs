@@ -53,9 +53,11 @@ impl<const N: usize> Text<N> {
         self.0.iter().map(|it| it.load(Relaxed)).take_while(|byte| *byte != 0).collect()
     }
 
-    /// It, for people.
+    /// It, for people. Bytes that are not UTF-8 are spelt out, so that names stay apart.
     pub fn text(&self) -> String {
-        String::from_utf8_lossy(&self.bytes()).into_owned()
+        let spelt =
+            |it: std::str::Utf8Chunk| format!("{}{}", it.valid(), it.invalid().escape_ascii());
+        self.bytes().utf8_chunks().map(spelt).collect()
     }
 }
 

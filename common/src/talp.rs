@@ -58,6 +58,11 @@ pub struct Times {
 }
 
 impl Times {
+    /// How many threads were timed, on average.
+    pub fn mean_threads(self) -> f64 {
+        ((self.useful_ns + self.mpi_ns).share_of(self.elapsed_ns) * 100.0).round() / 100.0
+    }
+
     /// The useful time and the rest.
     pub fn load(self) -> Load {
         Load { useful: self.useful_ns, mpi: self.mpi_ns }
@@ -168,7 +173,7 @@ impl Region {
     fn measurements(&self, times: Times, cpus: u64) -> Value {
         let mut keys = json!({
             "numCpus": cpus,
-            "avgCpus": cpus as f64,
+            "avgCpus": times.mean_threads(),
             "numMeasurements": times.count,
             "numMpiCalls": self.has_calls.then_some(times.calls),
             "elapsedTime": times.elapsed_ns,

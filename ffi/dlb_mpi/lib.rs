@@ -76,8 +76,9 @@ extern "C-unwind" fn wrapper(
     let ((name, call), known) = (SYMBOLS[symbol], &TARGETS[symbol]);
     let mut target = known.load(Relaxed);
     if target == 0 {
-        target = mpi::real(name, caller);
-        known.store(target, Relaxed);
+        let is_final;
+        (target, is_final) = mpi::real(name, caller);
+        known.store(if is_final { target } else { 0 }, Relaxed);
     }
     let _call = mpi::Call::begin(call.into(), (&raw const rest).addr(), target);
     // SAFETY: this is the function that the caller meant, with the caller's arguments.

@@ -170,6 +170,8 @@ fn await_polls(segment: Segment, slots: &[usize]) -> Result<(), Code> {
 pub(crate) struct Entry<'a> {
     pub(crate) id: Pid,
     pub(crate) cpus: &'a CpuSet,
+    /// Whether those are only the calling thread's, which an OpenMP runtime may have pinned.
+    pub(crate) is_guessed: bool,
     pub(crate) options: &'a Options,
     /// Whether it lends numbers of threads.
     pub(crate) counts: bool,
@@ -198,7 +200,11 @@ impl Entry<'_> {
         if let Some(reserved) = reserved {
             let (theirs, has_changed) =
                 (segment.slot(reserved).future.get(), is_dirty(segment, reserved));
-            if cpus.is_empty() || has_changed && cpus == segment.slot(reserved).mask.get() {
+            let is_all_its_own = self.is_guessed && segment.id(reserved) == self.id;
+            if cpus.is_empty()
+                || is_all_its_own
+                || has_changed && cpus == segment.slot(reserved).mask.get()
+            {
                 cpus = theirs.clone();
             } else if has_changed && cpus != theirs {
                 return Err(Code::DIRTY);

@@ -67,6 +67,8 @@ pub struct Instance {
     pub(crate) has_barriers: bool,
     /// Whether its OpenMP team follows its CPUs, unless callbacks do that.
     pub(crate) leads_team: bool,
+    /// How many more threads it started with than CPUs.
+    pub(crate) surplus_threads: isize,
     pub(crate) callbacks: &'static Callbacks,
     pub(crate) segment: Segment,
     pub(crate) index: usize,
@@ -156,11 +158,17 @@ impl Instance {
             );
             return Err(Code::INCOMPATIBLE);
         }
+        let is_guessed = mask.is_none();
         let (leads_team, cpus) =
-            (mask.is_none() || team::is_watched(), mask.unwrap_or_else(system::affinity));
+            (is_guessed || team::is_watched(), mask.unwrap_or_else(system::affinity));
         let segment = Segment::attach(&options)?;
-        let entry =
-            drom::Entry { id, cpus: &cpus, options: &options, counts: policy == Policy::Counts };
+        let entry = drom::Entry {
+            id,
+            cpus: &cpus,
+            is_guessed,
+            options: &options,
+            counts: policy == Policy::Counts,
+        };
         let threads = if threads == 0 { team::size() } else { threads };
         let index =
             entry.register(segment, policy == Policy::Masks || has_drom || is_reserved, threads);
@@ -169,6 +177,11 @@ impl Instance {
             segment.detach();
         })?;
         let (pool, tuning, link) = (segment.pool(index), Tuning::default(), agent::Link::default());
+        let owned = if policy == Policy::Counts {
+            threads as usize
+        } else {
+            segment.slot(index).mask.get().len()
+        };
         let instance = Box::leak(Box::new(Self {
             generation: system::generation(),
             is_live: true.into(),
@@ -178,6 +191,7 @@ impl Instance {
             has_drom,
             has_barriers: options.is_on("barrier"),
             leads_team,
+            surplus_threads: (threads as usize).cast_signed() - owned.cast_signed(),
             callbacks,
             segment,
             index,

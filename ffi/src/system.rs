@@ -197,6 +197,44 @@ impl Scope {
     }
 }
 
+/// Whether the program or any of its libraries is linked with one whose name starts with `prefix`.
+pub(crate) fn is_linked_with(prefix: &str) -> bool {
+    const NEEDED: usize = 1;
+    const STRINGS: usize = 5;
+    unsafe extern "C" fn needs(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        prefix: *mut c_void,
+    ) -> libc::c_int {
+        // SAFETY: the loader describes an object that is mapped, whose dynamic table is pairs of a tag
+        // and a value, up to a tag of zero. `prefix` is the one below.
+        unsafe {
+            let (object, prefix) = (&*object, *prefix.cast::<&str>());
+            let (base, headers) = (
+                object.dlpi_addr,
+                std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()),
+            );
+            let Some(dynamic) = headers.iter().find(|it| it.p_type == libc::PT_DYNAMIC) else {
+                return 0;
+            };
+            let table = base.wrapping_add(dynamic.p_vaddr) as *const [usize; 2];
+            let entries = (0..usize::MAX).map(|at| *table.add(at)).take_while(|[tag, _]| *tag != 0);
+            let values = |wanted| {
+                entries.clone().filter(move |[tag, _]| *tag == wanted).map(|[_, value]| value)
+            };
+            // The loader relocates the table, unless that is read-only.
+            let Some(strings) = values(STRINGS).next().map(|it| it as u64) else { return 0 };
+            let strings =
+                (if strings < base { base + strings } else { strings }) as *const libc::c_char;
+            values(NEEDED)
+                .any(|at| CStr::from_ptr(strings.add(at)).to_bytes().starts_with(prefix.as_bytes()))
+                .into()
+        }
+    }
+    // SAFETY: the callback only reads.
+    unsafe { libc::dl_iterate_phdr(Some(needs), (&raw const prefix).cast_mut().cast()) != 0 }
+}
+
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the library is never unloaded.
     unsafe { libc::atexit(handler) };

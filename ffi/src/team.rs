@@ -74,7 +74,7 @@ pub(crate) fn is_led(instance: &Instance) -> bool {
     instance.leads_team && !instance.callbacks.steer_threads() && runtime().is_some()
 }
 
-/// Makes the calling thread's next team fit the instance's CPUs.
+/// Makes the calling thread's next team grow or shrink as the instance's CPUs have.
 pub(crate) fn follow(instance: &'static Instance) {
     let Some(runtime) =
         runtime().filter(|_| is_led(instance) && (instance.policy != Policy::None || is_watched()))
@@ -86,12 +86,15 @@ pub(crate) fn follow(instance: &'static Instance) {
         return;
     }
     let (own, cpus): (_, Vec<_>) = (instance.owned(), instance.own_first().collect());
+    let size = cpus.len().saturating_add_signed(instance.surplus_threads).max(1);
     // SAFETY: it takes only an integer.
-    unsafe { (runtime.set_threads)(cpus.len().max(1).try_into().unwrap_or(1)) };
+    unsafe { (runtime.set_threads)(size.try_into().unwrap_or(1)) };
     let are_real =
         cpus.iter().all(|cpu| cpu.0 < MASK_CPUS) && cpus.iter().any(|cpu| own.contains(*cpu));
-    let place = |cpu: &_| if own.contains(*cpu) { own.clone() } else { CpuSet::from(*cpu) };
-    let places: Vec<_> = cpus.iter().filter(|_| are_real).map(place).collect();
+    let guests = cpus.iter().filter(|cpu| !own.contains(**cpu)).map(|cpu| CpuSet::from(*cpu));
+    let at_home =
+        std::iter::repeat_n(own.clone(), size.saturating_sub(guests.clone().count()).max(1));
+    let places: Vec<_> = at_home.chain(guests).take(size).filter(|_| are_real).collect();
     {
         let known = &mut *lock(PLACES.get_or_default());
         // A team of one leaves the runtime's other threads as they are. One that has never had a guest keeps its own pins.
@@ -140,7 +143,8 @@ type Lookup =
 #[unsafe(no_mangle)]
 extern "C" fn ompt_start_tool(version: c_uint, runtime: *const c_char) -> *mut Tool {
     let options = Options::read("").0;
-    if options.is_on("ompt") && (options.is_on("lewi") || options.is_on("drom")) {
+    let is_wanted = !mpi::is_only_to_time() || system::is_linked_with("libdlb");
+    if is_wanted && options.is_on("ompt") && (options.is_on("lewi") || options.is_on("drom")) {
         return Box::into_raw(Box::new(Tool { initialize, finalize, data: 0 }));
     }
     // SAFETY: the type is the OpenMP standard's.
@@ -186,7 +190,7 @@ extern "C" fn region_begins() {
     guarded(|| {
         // With MPI, its start is the library's.
         if instance::main().is_err()
-            && !mpi::IS_WRAPPED.load(Relaxed)
+            && (!mpi::IS_WRAPPED.load(Relaxed) || mpi::is_only_to_time())
             && !HAS_STARTED.swap(true, Relaxed)
         {
             instance::start_main(0, None, "")?;

@@ -160,3 +160,67 @@ fn run_measures_through_it_for_a_user_with_no_agent() {
         ""
     );
 }
+
+fn habits(library: &str) -> String {
+    linked(Mpi::OpenMpi, "dlb/habits.c", "-fopenmp -Wl,--no-as-needed", library)
+}
+
+#[test]
+fn a_team_that_has_borrowed_nothing_keeps_its_size() {
+    let (scratch, dlb_run) = (Scratch::new(), quoted(&PREFIX.join("bin/dlb_run")));
+    for (settings, size) in [
+        ("OMP_NUM_THREADS=1", "1\n"),
+        ("OMP_NUM_THREADS=2 OMP_PROC_BIND=true", "2\n"),
+        ("OMP_NUM_THREADS=5", "5\n"),
+    ] {
+        let command =
+            format!("env {settings} DLB_ARGS=--lewi {dlb_run} {} team", habits("dlb_mpi"));
+        assert_eq!(
+            scratch.succeed(&format!("mpirun.openmpi -np 1 --bind-to none {command}")),
+            size
+        );
+    }
+}
+
+#[test]
+fn a_job_ends_if_only_some_ranks_have_talp() {
+    let steps = format!("{} 2 1000", program(Mpi::OpenMpi, "steps.c", ""));
+    let finished = Scratch::new().run(&format!(
+        "mpirun.openmpi -np 1 {} {steps} : -np 1 {} {steps}",
+        preloaded("--talp"),
+        preloaded("")
+    ));
+    assert!(finished.status == 0 && finished.stderr.contains("some ranks lack --talp"));
+}
+
+#[test]
+fn run_changes_nothing_for_the_programs_that_it_preloads_into() {
+    let scratch = Scratch::new();
+    let run = format!("{} LD_LIBRARY_PATH=. ballast run --", as_nobody(&scratch));
+    scratch.succeed(&checked(&format!(
+        r"cp {}/lib/libdlb{{,_mpi}}.so .; cp {} wrapped; cp {} plain
+        is 0 {run} mpirun.openmpi -np 1 ./wrapped barrier
+        is 0 {run} mpirun.openmpi -np 1 --bind-to none ./plain poll
+        echo 'int MPI_Initialized(int *) __attribute__((weak));
+        int serial(void) {{ int has = 0; if (MPI_Initialized) MPI_Initialized(&has); return has; }}' | gcc -xc -shared -fPIC -o libserial.so -
+        echo 'int serial(void); int main(void) {{ return serial(); }}' | gcc -xc -fsanitize=address - -L. -lserial
+        export ASAN_OPTIONS=detect_leaks=0; SLURM_JOB_ID=1 {} ./a.out",
+        quoted(&PREFIX),
+        habits("dlb_mpi"),
+        habits("dlb"),
+        run.replace("ballast run", "HOME=/nonexistent ballast run")
+    )));
+}
+
+#[test]
+fn the_clock_of_a_killed_rank_stops_with_it() {
+    let scratch = Scratch::new();
+    let nobody = as_nobody(&scratch);
+    scratch.succeed(&format!(
+        "cp {}/lib/libdlb_mpi.so {} .; {nobody} ballast run -o record.json -- sh -c 'timeout --signal=KILL 1.5 ./steps 900 10000; sleep 2'",
+        quoted(&PREFIX),
+        program(Mpi::Mpich, "steps.c", "")
+    ));
+    let record = scratch.json("record.json");
+    assert!(number(&record["elapsed_ns"]) - number(&record["summary"]["elapsed_ns"]) > 1.5e9);
+}

@@ -10,7 +10,7 @@ use ballast_common::{
     units::Nanos,
 };
 use itertools::Itertools;
-use std::{fs, path::Path};
+use std::{ffi::OsStr, fs, path::Path};
 
 /// Ranks of one world return from Init within this time of one another, on clocks that differ.
 const SKEW: Nanos = Nanos::millis(5000);
@@ -108,10 +108,15 @@ fn rank(sheet: &Copy) -> Option<((String, u32), Rank)> {
     Some(((launch, size), rank))
 }
 
-/// The record of the sheets in `directories`, as of `now`.
-pub fn assemble<'a>(directories: impl Iterator<Item = &'a Path>, now: Nanos) -> Record {
+/// The record of the sheets in `directories`, each as of its `end`.
+pub fn assemble<'a>(
+    directories: impl Iterator<Item = &'a Path>,
+    end: impl Fn(&OsStr) -> Nanos,
+) -> Record {
     let files = directories.flat_map(fs::read_dir).flatten().flatten();
-    let sheets = files.map(|it| fs::File::open(it.path()).and_then(|file| Copy::read(&file, now)));
+    let sheets = files.map(|it| {
+        fs::File::open(it.path()).and_then(|file| Copy::read(&file, end(&it.file_name())))
+    });
     let (sheets, errors): (Vec<_>, Vec<_>) = sheets.partition_result();
     let mut worlds: Vec<((String, u32), World)> = Vec::new();
     for (launch, rank) in

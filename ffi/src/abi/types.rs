@@ -118,7 +118,7 @@ impl PopMetrics {
             cpus: cpus as u32,
             ranks: if crate::mpi::world().is_some() { whole.ranks as u32 } else { 0 },
             nodes: whole.nodes as u32,
-            mean_cpus: cpus as f32,
+            mean_cpus: times.mean_threads() as f32,
             gpus,
             counters,
             measurements: times.count,

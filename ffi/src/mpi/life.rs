@@ -14,8 +14,11 @@ use ballast_common::{
     units::Nanos,
 };
 use std::{
-    ffi::CStr,
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    ffi::{CStr, c_int},
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -28,35 +31,49 @@ static RUNNING: PerProcess<bool> = PerProcess::new();
 /// Present for that time if TALP is on.
 static WORLD: PerProcess<World> = PerProcess::new();
 
-/// A linker drops a library whose every symbol this one has too. Open MPI's programs need its data.
-const DROPPED: [&CStr; 5] = [
-    c"libmpich.so.12",
-    c"libmpi.so.12",
-    c"libmpichfort.so.12",
-    c"libmpifort.so.12",
-    c"libmpi_mpifh.so.40",
+/// A linker drops a library whose every symbol this one has too: any of MPICH's, or one of Open MPI's.
+const DROPPED: [&[&CStr]; 2] = [
+    &[c"libmpich.so.12", c"libmpi.so.12", c"libmpichfort.so.12", c"libmpifort.so.12"],
+    &[c"libmpi_mpifh.so.40"],
 ];
 /// What launchers call a launch.
 const LAUNCHES: [&str; 3] = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_STEP_ID"];
 
-/// The address of the function `name` that the code at `caller` would call without this library.
-/// If there is none, the process ends as it would have.
+/// Stands for `MPI_Initialized` and `MPI_Finalized` while the process has no MPI.
+extern "C" fn has_not(answer: Option<&mut c_int>) -> c_int {
+    if let Some(answer) = answer {
+        *answer = 0;
+    }
+    0
+}
+
+/// The address of the function `name` that the code at `caller` would call without this library, and
+/// whether that will stay so. If there is none, the process ends as it would have.
 #[cold]
-pub fn real(name: &CStr, caller: usize) -> usize {
+pub fn real(name: &CStr, caller: usize) -> (usize, bool) {
     let own = Scope::ALL.address(name);
     let find = |scope: Scope| scope.address(name).filter(|it| Some(*it) != own);
     // Python's modules load their MPI for themselves alone.
     let found = Scope::NEXT.address(name).or_else(|| find(Scope::around(caller)?));
     let found = found.or_else(|| find(Scope::around(INIT.load(Relaxed))?));
-    found.or_else(|| DROPPED.iter().find_map(|it| find(Scope::of(it, true)?))).unwrap_or_else(
-        || {
+    let dropped = || {
+        let libraries = DROPPED[usize::from(Scope::ALL.address(c"ompi_mpi_comm_world").is_some())];
+        let libraries = libraries.iter().filter(|_| system::is_linked_with("libdlb_mpi"));
+        libraries.filter_map(|it| Scope::of(it, true)).find_map(find)
+    };
+    match found.or_else(dropped) {
+        Some(address) => (address, true),
+        None if [c"MPI_Initialized", c"MPI_Finalized"].contains(&name) => {
+            ((has_not as *const ()).expose_provenance(), false)
+        }
+        None => {
             crate::say(format_args!(
-                "no MPI library has {}: link one after libdlb_mpi",
+                "{} was called, and no MPI library has it",
                 name.to_string_lossy()
             ));
             std::process::exit(127)
-        },
-    )
+        }
+    }
 }
 
 #[inline]
@@ -82,12 +99,15 @@ pub(super) fn before(kind: Kind, target: usize) {
     });
 }
 
-/// Whether only `ballast run` wants this library. A program that has `libdlb.so` then starts DLB itself.
-fn is_only_to_time() -> bool {
-    let preloaded = std::env::var("LD_PRELOAD").unwrap_or_default();
-    preloaded.contains(sheet::ONLY_TO_TIME)
-        && preloaded.matches("libdlb_mpi").count() == 1
-        && (std::env::var_os("DLB_ARGS").is_none() || Scope::of(c"libdlb.so", false).is_some())
+/// Whether only `ballast run` wants this library. It then times MPI's calls, and does nothing else in them.
+pub(crate) fn is_only_to_time() -> bool {
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        let preloaded = std::env::var("LD_PRELOAD").unwrap_or_default();
+        preloaded.contains(sheet::ONLY_TO_TIME)
+            && preloaded.matches("libdlb_mpi").count() == 1
+            && !system::is_linked_with("libdlb_mpi")
+    });
+    *ANSWER
 }
 
 /// What timing one call costs.
@@ -114,8 +134,8 @@ pub(super) fn started() {
             return Ok(Code::NO_UPDATE);
         };
         let is_wanted = !is_only_to_time();
-        if is_wanted && instance::options().text("talp") != "none" {
-            WORLD.set(world.apart());
+        if is_wanted {
+            WORLD.set(world.apart(instance::options().text("talp") != "none"));
         }
         let is_ours = is_wanted && instance::start_main(0, None, "").is_ok();
         let head = &paper::get().ok_or(Code::NO_ROOM)?.sheet.head;

@@ -6,7 +6,7 @@ mod life;
 mod world;
 
 pub use life::real;
-pub(crate) use life::{IS_WRAPPED, world};
+pub(crate) use life::{IS_WRAPPED, is_only_to_time, world};
 
 use crate::{
     code::{Code, guarded},
@@ -62,9 +62,9 @@ impl Call {
             } else if life::is_running() {
                 call.enter(
                     thread,
-                    instance::main()
-                        .ok()
-                        .filter(|it| kind as u8 <= it.tuning.lending_calls.load(Relaxed)),
+                    instance::main().ok().filter(|it| {
+                        kind as u8 <= it.tuning.lending_calls.load(Relaxed) && !is_only_to_time()
+                    }),
                 );
             }
             Some(call)
@@ -139,7 +139,8 @@ impl Drop for Call {
             if self.kind == Kind::Init {
                 life::started();
             } else if self.kind < Kind::Local
-                && let Some(instance) = instance::main().ok().filter(|it| it.has_drom)
+                && let Some(instance) =
+                    instance::main().ok().filter(|it| it.has_drom && !is_only_to_time())
             {
                 guarded(|| instance.follow_mask());
             }

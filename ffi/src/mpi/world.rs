@@ -83,12 +83,14 @@ impl World {
         (code == 0).then_some(())
     }
 
-    /// With a communicator of its own, so that no message of the program's is disturbed. Every rank must call this.
-    pub(super) fn apart(mut self) -> Option<Self> {
+    /// With a communicator of its own, so that no message of the program's is disturbed. Every rank
+    /// must call this, and there is none unless it is `wanted` by all.
+    pub(super) fn apart(mut self, wanted: bool) -> Option<Self> {
         let (mut own, mut hosts) = (0_usize, vec![0_u64; self.size as usize]);
         self.call(c"PMPI_Comm_dup", &[self.communicator, address(&mut own)])?;
         self.communicator = own;
-        let mut host = BuildHasherDefault::<DefaultHasher>::default().hash_one(system::host());
+        let mut host = BuildHasherDefault::<DefaultHasher>::default().hash_one(system::host()) << 1
+            | u64::from(wanted);
         self.call(
             c"PMPI_Allgather",
             &[
@@ -101,6 +103,12 @@ impl World {
                 own,
             ],
         )?;
+        if hosts.iter().any(|it| it & 1 == 0) {
+            if wanted {
+                crate::warn("some ranks lack --talp, so each of the others reports for itself");
+            }
+            return None;
+        }
         self.node = hosts.iter().unique().position(|it| *it == host)?.try_into().ok()?;
         Some(self)
     }
