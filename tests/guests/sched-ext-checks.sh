@@ -12,8 +12,8 @@ start_agent() {
     becomes 0 eval 'ballast jobs >/dev/null; echo $?'
 }
 kill_agent() {
-    kill -KILL $agent
-    wait $agent || true
+    kill -KILL "$agent"
+    wait "$agent" || true
     becomes disabled state
 }
 state() { cat /sys/kernel/sched_ext/state; }
@@ -26,6 +26,7 @@ start_steady() {
     rm -f stop
     ballast run --lend -- "${spinning[@]}" steady.openmpi stop >steady.txt 2>steady.log &
     steady=$!
+    # shellcheck disable=SC2034 # The scripts use it.
     first=$(rank 0 steady.openmpi)
     becomes "4 4" lenders
 }

@@ -44,7 +44,8 @@ hotplug 5
 becomes 1 eval "echo \$((\$(loads) > $before))"
 becomes "4 4" lenders
 hog 3 2
-is "enabled 4 4" eval 'echo $(state) $(lenders)'
+is enabled state
+is "4 4" lenders
 
 echo S >/proc/sysrq-trigger
 becomes "0 4" lenders
