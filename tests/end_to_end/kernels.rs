@@ -33,9 +33,10 @@ fn measures_in_both_modes(kernel: Kernel, probes: &str) {
     let nothing_is_left = "mount -t tracefs none /sys/kernel/tracing
         while pgrep -x ballast; do sleep 1; done
         cp /sys/kernel/tracing/uprobe_events left.txt";
-    let scratch = in_guest(
+    let scratch = in_guest_for(
         kernel,
         &format!("ballast doctor >doctor.txt\n{}{nothing_is_left}", runs.collect::<String>()),
+        LIMIT / 2,
     );
     assert!(scratch.read("doctor.txt").contains(probes));
     for index in 0..jobs.len() {

@@ -33,7 +33,10 @@ static void with_longjmp(void) {
     TIMED(&truth, MPI_Comm_create_errhandler(jump_out, &handler));
     TIMED(&truth, MPI_Comm_set_errhandler(MPI_COMM_WORLD, handler));
     for (volatile int index = 0; index < 80; index++) {
-        if (!setjmp(escape)) TIMED(&truth, MPI_Send(NULL, 0, MPI_INT, 9999, 0, MPI_COMM_WORLD));
+        /* Each escape leaves the time up to the next sample unknown. */
+        if (index % 8 == 0) {
+            if (!setjmp(escape)) TIMED(&truth, MPI_Send(NULL, 0, MPI_INT, 9999, 0, MPI_COMM_WORLD));
+        }
         step(&truth, MPI_COMM_WORLD);
     }
 }

@@ -25,9 +25,20 @@ hostname guest
 echo "127.0.0.1 localhost guest" >/new/etc/hosts
 ip link set lo up
 
+# The kernel passes `limit` on from its command line.
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root LANG=C.UTF-8
+# shellcheck disable=SC2016
 exec /busybox switch_root /new /bin/bash -c '
     cd /exchange
+    [ "$limit" = 0 ] || (
+        sleep "$limit"
+        echo "The script is out of time."
+        ps -N --ppid 2 -L -o pid,tid,stat,psr,time,wchan:24,comm
+        echo 8 >/proc/sys/kernel/printk
+        echo w >/proc/sysrq-trigger
+        echo l >/proc/sysrq-trigger
+        echo o >/proc/sysrq-trigger
+    ) &
     setsid --ctty --wait bash -e .script
     echo $? >.status
     sync

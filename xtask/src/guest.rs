@@ -22,12 +22,19 @@ const MACHINE: &str = "-accel tcg,thread=multi -cpu Nehalem -nodefaults -nic non
     -object memory-backend-ram,id=m0,size=2G -object memory-backend-ram,id=m1,size=2G \
     -numa node,cpus=0-3,memdev=m0 -numa node,cpus=4-7,memdev=m1 \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
+const KERNEL_OPTIONS: &str =
+    "console=ttyS0 quiet loglevel=4 panic=-1 softlockup_panic=1 mitigations=off tsc=nowatchdog";
+/// The time that a guest has, past its limit, to show what each thread waits for.
+const LAST_WORDS: Duration = Duration::from_secs(30);
 /// The kernel patches its own code through a short-lived `int3`, as it does to turn a tracepoint on.
 /// If one of QEMU's threads translates the code just then, it can keep the `int3` for good, and the
-/// kernel panics at an address that holds none. An emulated CPU can also lock up. Only these earn
-/// another boot, and a fault that comes every time still fails.
-const MACHINE_FAULTS: [&str; 2] = [" int3: 0000 [#1]", "BUG: soft lockup"];
+/// kernel panics at an address that holds none. An emulated CPU can also lock up, and the whole
+/// machine freeze. Only these earn another boot, and a fault that comes every time still fails.
+const MACHINE_FAULTS: [&str; 4] = [" int3: 0000 [#1]", "BUG: soft lockup", "detected stall", FROZEN];
+const FROZEN: &str = "the machine froze";
 const BOOTS: u32 = 4;
+/// What `timeout` exits with when it has killed QEMU.
+const KILLED: i32 = 137;
 
 /// What to boot.
 pub struct Guest<'a> {
@@ -96,11 +103,9 @@ impl Guest<'_> {
         )?;
 
         let mut qemu = Command::new("timeout");
-        qemu.args([
-            "--foreground",
-            "--signal=KILL",
-            &self.limit.unwrap_or_default().as_secs().to_string(),
-        ]);
+        let [limit, last] = [self.limit, self.limit.map(|limit| limit + LAST_WORDS)]
+            .map(|it| it.unwrap_or_default().as_secs());
+        qemu.args(["--foreground", "--signal=KILL", &last.to_string()]);
         qemu.arg("qemu-system-x86_64").args(MACHINE.split_whitespace());
         let exchange = self.exchange.display().to_string().replace(',', ",,");
         qemu.args([
@@ -110,17 +115,18 @@ impl Guest<'_> {
         qemu.arg("-kernel").arg(kernel.join("vmlinuz")).arg("-initrd").arg(initrd);
         qemu.args([
             "-append",
-            "console=ttyS0 quiet loglevel=3 panic=-1 softlockup_panic=1 mitigations=off tsc=nowatchdog",
+            &format!("{KERNEL_OPTIONS} limit={limit}"),
             "-serial",
         ]);
         match self.limit {
             Some(_) => qemu.arg(format!("file:{}", console.display())).stdin(Stdio::null()),
             None => qemu.args(["chardev:console", "-chardev", "stdio,id=console,signal=off"]),
         };
-        qemu.status().context("cannot start QEMU")?;
+        let ended = qemu.status().context("cannot start QEMU")?;
         let status =
             fs::read_to_string(status).unwrap_or("unknown: it crashed or ran out of time".into());
         let console = fs::read_to_string(console).unwrap_or_default();
+        ensure!(ended.code() != Some(KILLED) || console.contains("out of time"), "{FROZEN}\n{console}");
         ensure!(status.trim() == "0", "the guest's status is {}\n{console}", status.trim());
         Ok(())
     }

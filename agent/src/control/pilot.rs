@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     discover::identity::{Identity, Wishes},
-    kernel::{self, programs::Programs},
+    kernel::{self, programs::Programs, sched},
     lock,
     record::Steering,
 };
@@ -65,6 +65,8 @@ pub struct Pilot {
     flights: Mutex<HashMap<Key, Flight>>,
     seating: Seating,
     is_flying: AtomicBool,
+    /// Whether a rank has left the place that it was given.
+    has_strays: AtomicBool,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -76,13 +78,13 @@ impl Pilot {
         bulletin: Option<&'static Bulletin>,
         consent: Consent,
     ) -> Result<Arc<Self>> {
-        let ((alarm, stirs), (riders, flights, seating, is_flying, thread)) =
+        let ((alarm, stirs), (riders, flights, seating, is_flying, has_strays, thread)) =
             (mpsc::sync_channel(4), Default::default());
         let engine = Target::open(Pid(std::process::id()))?.id;
         let (desks, sched_ext) =
             programs.map(|it| (Arc::clone(&it.desks), Arc::clone(&it.sched_ext))).unzip();
         let means = Means { journal, engine, desks, alarm, sched_ext, bulletin, consent };
-        let pilot = Arc::new(Self { means, riders, flights, seating, is_flying, thread });
+        let pilot = Arc::new(Self { means, riders, flights, seating, is_flying, has_strays, thread });
         let own = Arc::clone(&pilot);
         *lock(&pilot.thread) =
             Some(thread::Builder::new().name("pilot".into()).spawn(move || own.fly(&stirs))?);
@@ -137,6 +139,17 @@ impl Pilot {
         lock(&self.riders)
             .insert(identity.pid, Rider { rank, wishes, reading: Arc::default(), steering });
         if flies {
+            self.stir();
+        }
+    }
+
+    /// Puts a placed rank back if it has moved itself. As PSM's libraries load, they save the mask,
+    /// sleep on CPU 0 and restore it, which undoes a placement that came in between.
+    pub fn keep_placed(&self, pid: Pid) {
+        let place = |it: &Rider| it.wishes.place.as_ref().and(it.steering.as_ref()?.cpus.clone());
+        let Some(place) = lock(&self.riders).get(&pid).and_then(place) else { return };
+        if sched::affinity(pid).is_ok_and(|now| !now.is_subset(&place)) {
+            self.has_strays.store(true, Relaxed);
             self.stir();
         }
     }
@@ -234,6 +247,11 @@ impl Pilot {
         view: &mut View,
         pulse: &mut Option<Pulse>,
     ) -> bool {
+        if self.has_strays.swap(false, Relaxed)
+            && let Err(error) = Steward::open(self.journal()).and_then(|mut it| it.tend(false))
+        {
+            tracing::warn!("{error:#}");
+        }
         view.follow(self.journal());
         let riders = lock(&self.riders)
             .values()

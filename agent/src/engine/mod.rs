@@ -235,6 +235,9 @@ impl Engine {
         for event in events {
             tracing::trace!("{event:?}");
             read |= event.kind == Kind::ENDED;
+            if matches!(event.kind, Kind::MAPPED | Kind::READY) {
+                self.pilot.keep_placed(event.pid);
+            }
             match event.kind {
                 Kind::CROWDED | Kind::NEW_CPU => read = true,
                 Kind::READY => {
