@@ -30,7 +30,8 @@ const LAST_WORDS: Duration = Duration::from_secs(30);
 /// If one of QEMU's threads translates the code just then, it can keep the `int3` for good, and the
 /// kernel panics at an address that holds none. An emulated CPU can also lock up, and the whole
 /// machine freeze. Only these earn another boot, and a fault that comes every time still fails.
-const MACHINE_FAULTS: [&str; 4] = [" int3: 0000 [#1]", "BUG: soft lockup", "detected stall", FROZEN];
+const MACHINE_FAULTS: [&str; 4] =
+    [" int3: 0000 [#1]", "BUG: soft lockup", "detected stall", FROZEN];
 const FROZEN: &str = "the machine froze";
 const BOOTS: u32 = 4;
 /// What `timeout` exits with when it has killed QEMU.
@@ -113,11 +114,7 @@ impl Guest<'_> {
             &format!("local,path={exchange},mount_tag=exchange,security_model=none"),
         ]);
         qemu.arg("-kernel").arg(kernel.join("vmlinuz")).arg("-initrd").arg(initrd);
-        qemu.args([
-            "-append",
-            &format!("{KERNEL_OPTIONS} limit={limit}"),
-            "-serial",
-        ]);
+        qemu.args(["-append", &format!("{KERNEL_OPTIONS} limit={limit}"), "-serial"]);
         match self.limit {
             Some(_) => qemu.arg(format!("file:{}", console.display())).stdin(Stdio::null()),
             None => qemu.args(["chardev:console", "-chardev", "stdio,id=console,signal=off"]),
@@ -126,7 +123,10 @@ impl Guest<'_> {
         let status =
             fs::read_to_string(status).unwrap_or("unknown: it crashed or ran out of time".into());
         let console = fs::read_to_string(console).unwrap_or_default();
-        ensure!(ended.code() != Some(KILLED) || console.contains("out of time"), "{FROZEN}\n{console}");
+        ensure!(
+            ended.code() != Some(KILLED) || console.contains("out of time"),
+            "{FROZEN}\n{console}"
+        );
         ensure!(status.trim() == "0", "the guest's status is {}\n{console}", status.trim());
         Ok(())
     }

@@ -84,7 +84,8 @@ impl Pilot {
         let (desks, sched_ext) =
             programs.map(|it| (Arc::clone(&it.desks), Arc::clone(&it.sched_ext))).unzip();
         let means = Means { journal, engine, desks, alarm, sched_ext, bulletin, consent };
-        let pilot = Arc::new(Self { means, riders, flights, seating, is_flying, has_strays, thread });
+        let pilot =
+            Arc::new(Self { means, riders, flights, seating, is_flying, has_strays, thread });
         let own = Arc::clone(&pilot);
         *lock(&pilot.thread) =
             Some(thread::Builder::new().name("pilot".into()).spawn(move || own.fly(&stirs))?);
