@@ -5,7 +5,7 @@ use crate::{
     harness::{
         BALLAST, GUEST_MARGIN, Scratch, assert_share_within, items, number, program, quoted, total,
     },
-    kernels::{LIMIT, in_guest_for},
+    kernels::{LIMIT, in_guest},
     lending::assert_lent,
 };
 use serde_json::Value;
@@ -38,7 +38,7 @@ pub(crate) fn installed_for(kernel: Kernel, script: &str, limit: Duration) -> Sc
     let copies =
         programs.chain(others).map(|(built, name)| format!("cp {built} /usr/bin/{name}; "));
     let files = copies.collect::<String>() + &format!("cp {scripts}/* .");
-    in_guest_for(
+    in_guest(
         kernel,
         &format!(
             "{files}\nbash -ex prepare.sh {extras} {} {script}\nbash -ex {script}",

@@ -6,13 +6,9 @@ use xtask::{guest::Guest, kernels::Kernel, mpi::Mpi};
 
 pub(crate) const LIMIT: Duration = Duration::from_mins(5);
 
-/// Runs `script` in a guest that has `ballast` on its PATH, and gives the directory that it ran in.
-pub(crate) fn in_guest(kernel: Kernel, script: &str) -> Scratch {
-    in_guest_for(kernel, script, LIMIT)
-}
-
-/// The same, for a script that may take as long as `limit`.
-pub(crate) fn in_guest_for(kernel: Kernel, script: &str, limit: Duration) -> Scratch {
+/// Runs `script` for at most `limit` in a guest that has `ballast` on its PATH, and gives the
+/// directory that it ran in.
+pub(crate) fn in_guest(kernel: Kernel, script: &str, limit: Duration) -> Scratch {
     let scratch = Scratch::new();
     let guest = Guest { kernel, exchange: scratch.path(), limit: Some(limit) };
     guest.run(&format!("install {} /usr/bin/\nset -x\n{script}", quoted(&BALLAST))).unwrap();
@@ -33,7 +29,7 @@ fn measures_in_both_modes(kernel: Kernel, probes: &str) {
     let nothing_is_left = "mount -t tracefs none /sys/kernel/tracing
         while pgrep -x ballast; do sleep 1; done
         cp /sys/kernel/tracing/uprobe_events left.txt";
-    let scratch = in_guest_for(
+    let scratch = in_guest(
         kernel,
         &format!("ballast doctor >doctor.txt\n{}{nothing_is_left}", runs.collect::<String>()),
         LIMIT / 2,
