@@ -34,7 +34,9 @@ fn build() -> Result<(), String> {
     // Without the last flag, every copy of a structure becomes a loop over its bytes.
     let link = ["-Clink-arg=--btf", "-Clink-arg=--disable-expand-memcpy-in-order"];
     let flags = [&arch, "-Cdebuginfo=2", "-Ctarget-cpu=v3", link[0], link[1]];
-    for (object, features) in [("BALLAST_EBPF", ""), ("BALLAST_SCHEDULER", "scheduler")] {
+    for (object, features) in
+        [("BALLAST_EBPF", ""), ("BALLAST_SCHEDULER", "scheduler"), ("BALLAST_LAYERS", "layers")]
+    {
         let built = Command::new(variable("CARGO")?)
             .args(["build", "--package=ballast-ebpf", "--profile=bpf", "-Zbuild-std=core"])
             .args(["--target=bpfel-unknown-none", "--target-dir", &target_dir])

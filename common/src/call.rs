@@ -19,6 +19,23 @@ pub struct Site {
     pub returns_to: u64,
 }
 
+impl Site {
+    /// Whether an entry at `site` is within the call that began here, whose slot holds `in_slot`.
+    #[inline(always)]
+    pub fn contains(&self, site: &Self, in_slot: u64) -> bool {
+        in_slot == self.returns_to
+            // A tail jump keeps the slot. The same probe with the same slot is the next call.
+            && (site.slot < self.slot || site.slot == self.slot && site.ip != self.ip)
+    }
+
+    /// Whether an exit probe that fires with these registers ends the call that began here: it is a
+    /// `ret` about to pop the slot, or the instruction that the call returned to.
+    #[inline(always)]
+    pub fn ends_at(&self, ip: u64, sp: u64) -> bool {
+        sp == self.slot || sp == self.slot.wrapping_add(8) && ip == self.returns_to
+    }
+}
+
 /// One thread's outermost open call, and the sums over its closed ones.
 ///
 /// A probe can be interrupted, so the scheduler's and the sampler's programs write only
@@ -86,19 +103,13 @@ impl Calls {
     /// Whether an entry at `site` is an inner layer of the open call.
     #[inline(always)]
     pub fn contains(&self, site: &Site, in_slot: u64) -> bool {
-        self.is_open()
-            && self.first_outside == Nanos::ZERO
-            && in_slot == self.site.returns_to
-            // A tail jump keeps the slot. The same probe with the same slot is the next call.
-            && (site.slot < self.site.slot || site.slot == self.site.slot && site.ip != self.site.ip)
+        self.is_open() && self.first_outside == Nanos::ZERO && self.site.contains(site, in_slot)
     }
 
-    /// Whether an exit probe that fires with these registers ends the open call: it is a `ret`
-    /// about to pop the slot, or the instruction that the call returned to.
+    /// Whether an exit probe that fires with these registers ends the open call.
     #[inline(always)]
     pub fn ends_at(&self, ip: u64, sp: u64) -> bool {
-        let Site { slot, returns_to, .. } = self.site;
-        self.is_open() && (sp == slot || sp == slot.wrapping_add(8) && ip == returns_to)
+        self.is_open() && self.site.ends_at(ip, sp)
     }
 
     /// Opens a call.

@@ -44,6 +44,10 @@ impl Kind {
     pub const READY: Self = Self(7);
     /// A thread was born on a CPU that is lent.
     pub const BORN: Self = Self(8);
+    /// The probes of a module cost more than they may.
+    pub const COSTLY: Self = Self(9);
+    /// A module's function will return to `address` and may pass no probe. The top byte is its layer.
+    pub const RETURNS_TO: Self = Self(10);
 }
 
 /// A message from the kernel programs.

@@ -13,6 +13,7 @@ pub mod activity;
 pub mod call;
 pub mod desk;
 pub mod event;
+pub mod layer;
 pub mod ownership;
 pub mod pop;
 pub mod scheduler;

@@ -91,6 +91,27 @@ offsets! {
     exit_message = "scx_exit_info"."msg";
 }
 
+offsets! {
+    FileOffsets:
+    task_files = "task_struct"."files";
+    task_fs = "task_struct"."fs";
+    fs_directory = "fs_struct"."pwd";
+    files_table = "files_struct"."fdt";
+    table_size = "fdtable"."max_fds";
+    table_files = "fdtable"."fd";
+    file_path = "file"."f_path";
+    file_position = "file"."f_pos";
+    file_mode = "file"."f_mode";
+    inode_mode = "inode"."i_mode";
+    sb_magic = "super_block"."s_magic";
+    dentry_name = "dentry"."d_name";
+    dentry_parent = "dentry"."d_parent";
+    mount_mnt = "mount"."mnt";
+    mount_parent = "mount"."mnt_parent";
+    mount_mountpoint = "mount"."mnt_mountpoint";
+    vfsmount_root = "vfsmount"."mnt_root";
+}
+
 /// What the scheduler needs beside the [`Settings`].
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]

@@ -140,6 +140,9 @@ pub struct Process {
     pub resets: u64,
     /// Its times.
     pub times: Times,
+    /// The keys that OpenMP and GPU runtimes change, where those were measured.
+    #[serde(skip)]
+    pub hybrid: Vec<(&'static str, Value)>,
 }
 
 /// One region, as a file has it.
@@ -152,6 +155,8 @@ pub struct Region {
     pub cpus: u64,
     /// Whether the calls were counted.
     pub has_calls: bool,
+    /// As in [`Process`].
+    pub hybrid: Vec<(&'static str, Value)>,
     /// The processes that are known one by one.
     pub processes: Vec<Process>,
 }
@@ -165,6 +170,7 @@ impl Region {
             whole,
             cpus: processes.iter().map(|it| it.cpus).sum(),
             has_calls: true,
+            hybrid: Vec::new(),
             processes,
         }
     }
@@ -173,7 +179,6 @@ impl Region {
     fn measurements(&self, times: Times, cpus: u64) -> Value {
         let mut keys = json!({
             "numCpus": cpus,
-            "avgCpus": times.mean_threads(),
             "numMeasurements": times.count,
             "numMpiCalls": self.has_calls.then_some(times.calls),
             "elapsedTime": times.elapsed_ns,
@@ -207,7 +212,7 @@ impl Region {
             ("mpiLoadBalanceIn", pop.load_balance_in),
             ("mpiLoadBalanceOut", pop.load_balance_out),
         ] {
-            keys[key] = efficiency.map(|_| (value * 1e4).round() / 1e4).into();
+            keys[key] = efficiency.map(|_| rounded(value)).into();
         }
         for key in ONE_WITHOUT_OPENMP_OR_GPU {
             keys[key] = 1.0.into();
@@ -215,8 +220,35 @@ impl Region {
         for key in ZERO_WITHOUT_GPU {
             keys[key] = 0.into();
         }
-        keys
+        with_hybrid(keys, &self.hybrid)
     }
+}
+
+/// An efficiency, to the digits that a file has.
+pub fn rounded(share: f64) -> f64 {
+    (share * 1e4).round() / 1e4
+}
+
+fn with_hybrid(mut keys: Value, hybrid: &[(&str, Value)]) -> Value {
+    for (key, value) in hybrid {
+        keys[key] = value.clone();
+    }
+    let kinds = [
+        "usefulTime",
+        "mpiTime",
+        "ompSerializationTime",
+        "ompLoadImbalanceTime",
+        "ompSchedulingTime",
+        "gpuRuntimeTime",
+    ];
+    let time = |key| Nanos(keys[key].as_u64().unwrap_or(0));
+    let all = Times {
+        elapsed_ns: time("elapsedTime"),
+        useful_ns: kinds.map(time).into_iter().sum(),
+        ..Times::default()
+    };
+    keys["avgCpus"] = all.mean_threads().into();
+    keys
 }
 
 /// The file of `regions`, of which the first spans the run. `timestamp` is when that ended.
@@ -231,7 +263,7 @@ pub fn file(regions: &[Region], timestamp: &str) -> Value {
             (keys["hostname"], keys["cpuset"]) =
                 (it.host.as_str().into(), it.cpuset.as_str().into());
             keys["numResets"] = it.resets.into();
-            keys
+            with_hybrid(keys, &it.hybrid)
         };
         region.processes.iter().map(process).collect()
     };

@@ -56,6 +56,40 @@ impl State {
     pub const SLEEPING: Self = Self(2);
 }
 
+/// Parts of a [`Split`] that tell why an OpenMP team was idle.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Parallel {
+    /// The time with an OpenMP runtime anywhere on the stack.
+    pub inside: Nanos,
+    /// Of that, the time in MPI.
+    pub mpi: Nanos,
+    /// Of that, the time on a CPU in the runtime's own work.
+    pub scheduling: Nanos,
+}
+
+impl Parallel {
+    #[inline(always)]
+    fn book(&mut self, booking: &Booking) {
+        self.inside += booking.weight;
+        if booking.activity.is_mpi() {
+            self.mpi += booking.weight;
+        } else if booking.activity == Activity::OMP_WORKING && booking.state == State::RUNNING {
+            self.scheduling += booking.weight;
+        }
+    }
+
+    /// This, and `factor` times `other`.
+    #[must_use]
+    pub fn plus(self, other: Self, factor: f64) -> Self {
+        Self {
+            inside: self.inside + other.inside.scaled(factor),
+            mpi: self.mpi + other.mpi.scaled(factor),
+            scheduling: self.scheduling + other.scheduling.scaled(factor),
+        }
+    }
+}
+
 /// The time that a thread spent in one [`State`].
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -68,6 +102,10 @@ pub struct Tally {
     pub drawn: Split,
     /// The sum of the squared weights, each counted in [`Tally::SQUARE_UNIT`]s.
     pub drawn_squares: u64,
+    /// Details of `known`.
+    pub known_parallel: Parallel,
+    /// Details of `drawn`.
+    pub drawn_parallel: Parallel,
 }
 
 impl Tally {
@@ -75,7 +113,11 @@ impl Tally {
     pub const SQUARE_UNIT: u64 = 1024;
 
     #[inline(always)]
-    fn book(&mut self, booking: &Booking) {
+    fn book(&mut self, booking: &Booking, in_open_mp: u8) {
+        if in_open_mp != 0 && booking.activity != Activity::UNKNOWN {
+            if booking.certain { &mut self.known_parallel } else { &mut self.drawn_parallel }
+                .book(booking);
+        }
         if booking.certain {
             self.known.book(booking.activity, booking.weight);
         } else {
@@ -147,7 +189,9 @@ pub struct Thread {
     pub tid: Pid,
     /// The CPU that it was last on.
     pub cpu: Cpu,
-    padding: u32,
+    padding: [u8; 3],
+    /// Not zero if its stack, when it was last read, held an OpenMP runtime.
+    pub in_open_mp: u8,
     /// Not zero once it was seen in an MPI entry point.
     pub saw_entry: u8,
     /// Not zero once it was seen in MPI's own code.
@@ -194,7 +238,7 @@ impl Thread {
         }
         let weight = Nanos(time.0.wrapping_mul(u64::from(stride)));
         let booking = Booking { activity, state, weight, certain: stride == 1 };
-        tally.book(&booking);
+        tally.book(&booking, self.in_open_mp);
         Some(booking)
     }
 
@@ -203,7 +247,7 @@ impl Thread {
     pub fn sample(&mut self, activity: Activity, period: Nanos, window: &Window) -> Booking {
         self.follow(window);
         let booking = Booking { activity, state: State::RUNNING, weight: period, certain: false };
-        self.running.book(&booking);
+        self.running.book(&booking, self.in_open_mp);
         booking
     }
 

@@ -62,6 +62,11 @@ impl Nanos {
         Self(millis * 1_000_000)
     }
 
+    /// Whether it is no time.
+    pub fn is_zero(&self) -> bool {
+        *self == Self::ZERO
+    }
+
     /// The span in seconds.
     pub fn seconds(self) -> f64 {
         self.0 as f64 / 1e9

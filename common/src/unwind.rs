@@ -51,7 +51,7 @@ pub struct Row {
     pub address: u32,
     /// Which of the table's rules applies.
     pub rule: u16,
-    /// The MPI function that the code belongs to, or [`Activity::USEFUL`].
+    /// The MPI function or the runtime that the code belongs to, or [`Activity::USEFUL`].
     pub activity: Activity,
 }
 
@@ -137,6 +137,12 @@ pub struct Walk {
     pub at: Registers,
     /// The outermost MPI function so far.
     pub activity: Activity,
+    /// What the innermost frames of an OpenMP or a GPU runtime say that the thread is doing.
+    runtime: Activity,
+    /// Those frames are behind.
+    past_runtime: u8,
+    /// An OpenMP runtime was met: the thread is in a parallel region, or waits for one.
+    pub in_open_mp: u8,
     /// The application's code was met.
     pub saw_application: u8,
     /// The application's code was met inside MPI's.
@@ -145,7 +151,7 @@ pub struct Walk {
     pub complete: u8,
     /// The walk stopped for want of something that the agent can supply.
     pub pending: u8,
-    padding: [u8; 2],
+    padding: [u8; 6],
 }
 
 // Offsets of RBP, RSP and RIP in `ucontext_t`: arch/x86/include/uapi/asm/sigcontext.h.
@@ -163,7 +169,8 @@ impl Walk {
     /// Takes in the frame at `self.at.ip`, and moves to its caller. False when the walk is over.
     #[inline(always)]
     pub fn step(&mut self, frame: &Frame, read: impl Fn(u64) -> Option<u64>) -> bool {
-        if frame.activity == Activity::USEFUL {
+        self.note_runtime(frame.activity);
+        if frame.activity == Activity::USEFUL || frame.activity.is_runtime() {
             self.saw_application |= u8::from(frame.owner == Owner::APPLICATION);
         } else if self.activity == Activity::USEFUL {
             (self.activity, self.callback) = (frame.activity, self.saw_application);
@@ -173,6 +180,26 @@ impl Walk {
         self.complete = u8::from(frame.rule.kind == Rule::OUTERMOST);
         self.pending = u8::from(frame.rule.kind == Rule::PENDING);
         self.climb(frame.rule, read).is_some()
+    }
+
+    /// The innermost frames of a runtime decide, unless they have called the application. A GPU
+    /// runtime decides wherever it is.
+    #[inline(always)]
+    fn note_runtime(&mut self, activity: Activity) {
+        let is_open_mp = activity >= Activity::OMP_INVOKE && activity <= Activity::OMP_WAITING;
+        self.in_open_mp |= u8::from(is_open_mp);
+        if activity == Activity::OFFLOAD {
+            (self.runtime, self.past_runtime) = (activity, 1);
+        } else if self.past_runtime != 0 {
+        } else if activity == Activity::OMP_QUERY {
+            (self.runtime, self.past_runtime, self.in_open_mp) = (Activity::USEFUL, 1, 0);
+        } else if activity == Activity::OMP_INVOKE {
+            self.past_runtime = 1;
+        } else if is_open_mp {
+            self.runtime = self.runtime.max(activity);
+        } else {
+            self.past_runtime = u8::from(self.runtime != Activity::USEFUL);
+        }
     }
 
     #[inline(always)]
@@ -221,6 +248,7 @@ impl Walk {
             };
         match self.activity {
             _ if !certain => Activity::UNKNOWN,
+            Activity::USEFUL => self.runtime,
             Activity::UNTIMED => Activity::USEFUL,
             activity => activity,
         }
@@ -293,6 +321,25 @@ mod tests {
         assert_eq!(verdict(&[LIBC, APP], Rule::PENDING), Activity::UNKNOWN);
         assert_eq!(verdict(&[LIBC, mpi(SEND), APP], Rule::NONE), SEND);
         assert_eq!(verdict(&[APP, mpi(SEND)], Rule::NONE), Activity::UNKNOWN);
+    }
+
+    #[test]
+    fn a_runtime_has_the_time_until_it_calls_the_application() {
+        let [query, invoke, working, waiting, gpu] = [
+            Activity::OMP_QUERY,
+            Activity::OMP_INVOKE,
+            Activity::OMP_WORKING,
+            Activity::OMP_WAITING,
+            Activity::OFFLOAD,
+        ]
+        .map(|it| (it, Owner::APPLICATION));
+        let whole = |frames: &[_]| verdict(frames, Rule::OUTERMOST);
+        assert_eq!(whole(&[LIBC, working, waiting, working, APP]), Activity::OMP_WAITING);
+        assert_eq!(whole(&[working, APP, invoke, waiting, LIBC]), Activity::OMP_WORKING);
+        assert_eq!(whole(&[LIBC, invoke, waiting, APP]), Activity::USEFUL);
+        assert_eq!(whole(&[LIBC, working, query, APP, invoke]), Activity::USEFUL);
+        assert_eq!(whole(&[LIBC, gpu, APP, invoke, working]), Activity::OFFLOAD);
+        assert_eq!(whole(&[gpu, mpi(SEND), APP, invoke]), SEND);
     }
 
     #[test]

@@ -4,8 +4,9 @@
 
 use crate::{
     lending,
-    maps::{FILTER, SAMPLING},
-    measured::{Measured, ask, tell},
+    maps::SAMPLING,
+    measured::Measured,
+    process::{ask, may_be_measured, tell},
     stack,
     task::{self, Task},
 };
@@ -20,18 +21,13 @@ use ballast_common::{
     thread::State,
     units::{Cpu, KernelPid, Nanos, Pid},
     unwind::Registers,
-    window::{Evidence, filter_slot},
+    window::Evidence,
 };
 
 /// A thread has about one pause classified in this time, when it makes more.
 const PAUSE_BUDGET: Nanos = Nanos::millis(1);
 /// A sample settles a clock that is older than this, in case the thread's state is wrong.
 const STALE: Nanos = Nanos::millis(200);
-
-#[inline(always)]
-fn may_be_measured(tgid: KernelPid) -> bool {
-    FILTER.get(filter_slot(tgid)).is_some_and(|set| *set != 0)
-}
 
 #[raw_tracepoint(tracepoint = "sched_switch")]
 fn switched(context: RawTracePointContext) -> i32 {
@@ -71,8 +67,13 @@ extern "C" fn leave_cpu(preempted: u64, next: u64) -> u32 {
         measured.thread.pause.activity = activity;
     }
     if measured.process.exact != 0 {
-        let activity = probed_activity(&mut measured, registers, now);
-        measured.thread.pause.know(activity);
+        // The probes say what is MPI, and stacks what the rest is.
+        let probed = probed_activity(&mut measured, registers, now);
+        if probed.is_mpi() {
+            measured.thread.pause.know(probed);
+        } else if activity.is_mpi() || measured.thread.in_open_mp == 0 && !activity.is_runtime() {
+            measured.thread.pause.activity = Activity::USEFUL;
+        }
     }
     let (activity, next) =
         if may_wait { (activity, Task(next).pid()) } else { (Activity::USEFUL, Pid(0)) };
@@ -131,10 +132,9 @@ fn sampled(context: PerfEventContext) -> u32 {
     let period = visit(&mut measured, Task::current());
     measured.thread.name = Task::current().name();
     let activity = classify(&mut measured, registers, now);
-    if measured.process.exact == 0 {
-        let booking = measured.thread.sample(activity, period, &measured.process.window);
-        measured.attribute(&booking);
-    } else {
+    let booking = measured.thread.sample(activity, period, &measured.process.window);
+    measured.attribute(&booking);
+    if measured.process.exact != 0 {
         probed_activity(&mut measured, registers, now);
     }
     if lending::sight(&measured, activity, registers.ip, None, now) {
@@ -166,6 +166,9 @@ fn classify(measured: &mut Measured, registers: Registers, now: Nanos) -> Activi
     let thread = &mut *measured.thread;
     thread.saw_application |= walk.saw_application;
     thread.saw_whole_stack |= walk.complete;
+    if walk.complete | walk.in_open_mp != 0 {
+        thread.in_open_mp = walk.in_open_mp;
+    }
     if activity.is_mpi() {
         thread.saw_mpi = 1;
         if thread.calls.activity == Activity::USEFUL {

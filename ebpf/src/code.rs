@@ -2,7 +2,7 @@
 
 use crate::{
     maps::{self, HARMLESS, setting},
-    measured::{self, tell},
+    process::{process, tell},
     stack,
     task::{self, Task, kernel},
 };
@@ -109,7 +109,7 @@ fn consider(vma: u64) {
         uid: bpf_get_current_uid_gid() as u32,
     };
     let (task, tgid) = (Task::current(), task::current_tgid());
-    let is_news = if measured::process(tgid).is_some() {
+    let is_news = if process(tgid).is_some() {
         let span = stack::layout(tgid).and_then(|layout| stack::find_span(&layout, start));
         span.is_none_or(|span| (span.start, span.inode) != (start, key.inode))
     } else {

@@ -11,23 +11,31 @@
 //!
 //! All of those must pass the verifier of Linux 5.10: no `bpf_loop`, task storage or cookies. So the
 //! `sched_ext` scheduler is an object of its own, which the feature `scheduler` builds in their place.
+//! The feature `layers` builds a third, for `--module`.
 
 #![no_std]
-#![cfg_attr(feature = "scheduler", feature(core_intrinsics))]
-#![cfg_attr(feature = "scheduler", expect(internal_features, reason = "BPF has no other atomics"))]
-#![cfg_attr(feature = "scheduler", allow(dead_code, reason = "it uses a part of what is shared"))]
+#![cfg_attr(
+    any(feature = "scheduler", feature = "layers"),
+    feature(core_intrinsics),
+    expect(internal_features, reason = "BPF has no other atomics"),
+    allow(dead_code, reason = "it uses a part of what is shared")
+)]
 #![expect(unsafe_code, reason = "kernel helpers and map values are raw")]
 #![expect(clippy::inline_always, reason = "a BPF call passes five words at most, and returns one")]
 #![allow(missing_docs, unreachable_pub, reason = "aya's macros make undocumented public items")]
 #![allow(clippy::needless_pass_by_value, reason = "aya passes contexts by value")]
 
 mod maps;
-mod stack;
 mod task;
 
 cfg_select! {
     feature = "scheduler" => {
         mod scheduler;
+        mod stack;
+    }
+    feature = "layers" => {
+        mod layers;
+        mod process;
     }
     _ => {
         mod clock;
@@ -36,6 +44,8 @@ cfg_select! {
         mod life;
         mod measured;
         mod probes;
+        mod process;
+        mod stack;
     }
 }
 

@@ -2,7 +2,8 @@
 
 use crate::{
     maps::setting,
-    measured::{self, Measured, tell},
+    measured::Measured,
+    process::{ask, process, send, tell},
     task::{self, Task},
 };
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
@@ -20,10 +21,10 @@ const CROWD: u32 = 256;
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn forked(context: RawTracePointContext) -> i32 {
     let (parent, child) = (task::current_tgid(), Task(context.arg(1)));
-    let Some(process) = measured::process(parent) else { return 0 };
+    let Some(process) = process(parent) else { return 0 };
     if child.tgid() == parent {
         if crate::lending::desk().is_some() {
-            measured::ask(process, Kind::BORN, 0, task::now());
+            ask(process, Kind::BORN, 0, task::now());
         }
     } else if process.window.init == Evidence::NONE {
         tell(Kind::UNSEEN, child, 0, FileKey::default());
@@ -39,7 +40,7 @@ fn asked_about(context: RawTracePointContext) -> i32 {
     if subject != 0 && Task::current().leader().pid() == setting!(agent) {
         let (tgid, pid) =
             (task::kernel(subject, setting!(offsets.pid_numbers)), task::number(subject));
-        measured::send(&Event { kind: Kind::UNSEEN, tgid, pid, tid: pid, ..Event::default() });
+        send(&Event { kind: Kind::UNSEEN, tgid, pid, tid: pid, ..Event::default() });
     }
     0
 }
@@ -47,7 +48,7 @@ fn asked_about(context: RawTracePointContext) -> i32 {
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 fn executed(context: RawTracePointContext) -> i32 {
     let tgid = task::current_tgid();
-    if let Some(process) = measured::process(tgid) {
+    if let Some(process) = process(tgid) {
         if process.window.is_open() && process.window.init != Evidence::NONE {
             info!(&context, "process {} called exec between MPI_Init and MPI_Finalize", tgid.0);
         }
@@ -58,7 +59,7 @@ fn executed(context: RawTracePointContext) -> i32 {
 
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
 fn exited(_: RawTracePointContext) -> i32 {
-    let Some(process) = measured::process(task::current_tgid()) else { return 0 };
+    let Some(process) = process(task::current_tgid()) else { return 0 };
     let now = task::now();
     if let Some(mut measured) = Measured::current() {
         measured.settle_running(now);

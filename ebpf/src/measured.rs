@@ -1,43 +1,16 @@
-//! Finding a measured thread's counters, and telling the agent about a process.
+//! Finding a measured thread's counters.
 
 use crate::{
-    maps::{self, BLANK_THREAD, EVENTS, FUNCTIONS, NO_REPLACE, PROCESSES, THREADS},
+    maps::{self, BLANK_THREAD, FUNCTIONS, NO_REPLACE, THREADS},
+    process::process,
     task::Task,
 };
 use ballast_common::{
     activity::Activity,
-    event::{Event, FileKey, Kind},
     thread::{Booking, Function, FunctionKey, State, Thread, ThreadKey},
     units::{KernelPid, Nanos},
     window::Process,
 };
-
-/// The agent hears of one process's code or threads at most once in this time.
-const ASKING_INTERVAL: Nanos = Nanos::millis(10);
-
-/// The process, if it is being measured.
-#[inline(always)]
-pub fn process(tgid: KernelPid) -> Option<&'static mut Process> {
-    maps::value(PROCESSES.get_ptr_mut(tgid)).filter(|process| process.ended == Nanos::ZERO)
-}
-
-/// Wakes the agent with an event about `task`'s process.
-#[inline(always)]
-pub fn tell(kind: Kind, task: Task, address: u64, file: FileKey) {
-    let (pid, tid) = (task.leader().pid(), task.pid());
-    send(&Event { kind, tgid: task.tgid(), pid, tid, address, file });
-}
-
-/// Wakes the agent with an event.
-#[inline(always)]
-pub fn send(event: &Event) {
-    if let Some(mut entry) = EVENTS.reserve(0) {
-        entry.write(*event);
-        entry.submit(0);
-    } else {
-        maps::count_drop(|drops| &mut drops.events);
-    }
-}
 
 /// A live thread of a measured process.
 pub struct Measured {
@@ -136,11 +109,3 @@ impl Measured {
     }
 }
 
-/// Tells the agent something of the current process, unless it was just told something.
-#[inline(always)]
-pub fn ask(process: &mut Process, kind: Kind, address: u64, now: Nanos) {
-    if now - process.asked >= ASKING_INTERVAL {
-        process.asked = now;
-        tell(kind, Task::current(), address, FileKey::default());
-    }
-}

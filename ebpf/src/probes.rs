@@ -3,7 +3,8 @@
 //! Entry probes sit where the stack pointer still points at the return address.
 
 use crate::{
-    measured::{Measured, ask, tell},
+    measured::Measured,
+    process::{ask, tell},
     stack,
     task::{self, Task},
 };

@@ -40,7 +40,7 @@ fn lint(shell: &Shell) -> Result<()> {
         "-Zbuild-std=core",
     ];
     let own_target = xtask::target().join("bpf-lint");
-    for features in ["", "scheduler"] {
+    for features in ["", "scheduler", "layers"] {
         cmd!(shell, "cargo clippy --locked {bpf...} --features {features} --target-dir {own_target} -- -D warnings")
             .env("RUSTC_BOOTSTRAP", "1")
             .run()?;

@@ -86,7 +86,9 @@ fn stage(shell: &Shell, ballast: &Path, tree: &Path) -> Result<()> {
     )
     .quiet()
     .run()?;
-    cmd!(shell, "cp -r {root}/dashboards {share}/ballast").quiet().run()?;
+    cmd!(shell, "cp -r {root}/dashboards {root}/agent/package/modules {share}/ballast")
+        .quiet()
+        .run()?;
     document(shell, ballast, &share)?;
     Ok(cmd!(shell, "chmod -R u=rwX,go=rX {tree}").quiet().run()?)
 }

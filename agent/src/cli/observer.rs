@@ -65,7 +65,7 @@ impl Choice {
         let steers = wishes.steer() || borrows;
         let in_kernel = wishes.scheduler == Scheduler::SchedExt;
         let needs = [
-            (wishes.exact, Permission::Probes),
+            (wishes.probe(), Permission::Probes),
             (steers, Permission::Steering),
             (in_kernel, Permission::SchedExt),
         ];
@@ -83,6 +83,7 @@ impl Choice {
             None => {}
         }
         ensure!(!borrows, "--borrow needs the agent, or root");
+        ensure!(wishes.modules.is_empty(), "--module needs the agent, or root");
         ensure!(!in_kernel, "sched_ext needs the agent, or root");
         let has_library = preload::library().is_some();
         if !wishes.rebalance && (has_library || steers && !wishes.exact) {
@@ -111,8 +112,10 @@ impl Choice {
             Self::Embedded => {}
         }
         let (exact, scheduler) = (wishes.exact, wishes.lend.then_some(wishes.scheduler));
+        let has_modules = !wishes.modules.is_empty();
         let treatment = Treatment {
             exact,
+            modules: wishes.modules.clone(),
             holds: wishes.place.is_some(),
             refusal: None,
             budget: FULL_BUDGET,
@@ -128,8 +131,11 @@ impl Choice {
             bulletin: None,
             consent,
         })?;
-        if exact {
+        if exact || has_modules {
             engine.workshop.probe_cost()?;
+        }
+        if has_modules {
+            engine.workshop.bench()?;
         }
         match scheduler {
             Some(Scheduler::SchedExt) => engine.prepare_scheduler()?,

@@ -1,7 +1,7 @@
 //! `ballast run`: runs a command as if Ballast were not there, and reports on it.
 
 use super::{
-    caller::Caller,
+    caller::{Caller, on_behalf},
     cluster::Cluster,
     complain,
     launch::Launch,
@@ -12,7 +12,10 @@ use super::{
     steer::{Preparation, SteerArgs},
 };
 use crate::{
-    discover::identity::RunTag,
+    discover::{
+        identity::{RunTag, Wishes},
+        selection::Selection,
+    },
     kernel::child,
     measure::member::unix_now,
     record::{CpuTimes, Outcome, Record},
@@ -29,6 +32,7 @@ use std::{
     ffi::OsString,
     io::{self, Write},
     os::unix::process::ExitStatusExt,
+    path::PathBuf,
     process::{Command, ExitCode, ExitStatus},
     time::Instant,
 };
@@ -43,6 +47,9 @@ pub(super) struct RunArgs {
     /// Time and count every MPI call with probes, at some microseconds a call
     #[arg(long)]
     exact: bool,
+    /// Time the calls of posix, mpiio, pnetcdf or hdf5, of all four with io, or those that a TOML file names
+    #[arg(long, short, value_name = "NAME|FILE", value_hint = ValueHint::FilePath)]
+    module: Vec<PathBuf>,
     #[command(flatten)]
     steer: SteerArgs,
     #[command(flatten)]
@@ -64,7 +71,8 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     child::inherit_present_state(&mut command, user.clone())?;
 
     let (cluster, mut signals) = (Cluster::find()?, Signals::take()?);
-    let wishes = args.steer.wishes(args.exact);
+    let modules = on_behalf(user.as_ref(), || Selection::of(&args.module))?;
+    let wishes = Wishes { modules, ..args.steer.wishes(args.exact) };
     let choice = Choice::make(&wishes, args.steer.borrow, user.is_some(), &cluster)?;
     let launch = Launch::new(&args.command, &|name| std::env::var(name).ok());
     let traits = || launch.traits(user.as_ref());
@@ -72,8 +80,11 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     let (preload, variables) = library.map(|it| Preload::new(&it, &launch)).transpose()?.unzip();
     let remark =
         "with neither the agent nor root, this preloads libdlb_mpi.so to time each MPI call";
-    let (variables, remarks) =
+    let (mut variables, remarks) =
         (variables.unwrap_or_default(), preload.iter().map(|_| remark.into()).collect());
+    if choice != Choice::Embedded && !wishes.modules.is_empty() {
+        variables.push((Selection::VARIABLE, wishes.modules.value()));
+    }
     let Preparation { wishes, variables, remarks } = args.steer.prepare(
         Preparation { wishes, variables, remarks },
         &launch,

@@ -69,6 +69,7 @@ impl SteerArgs {
             scheduler,
             rebalance: self.rebalance,
             place: self.place.clone(),
+            ..Wishes::default()
         }
     }
 

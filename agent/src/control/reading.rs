@@ -22,18 +22,19 @@ pub struct Reading {
 
 impl Reading {
     /// From the kernel programs' counters.
-    pub fn measured(threads: &[record::Thread], elapsed: Nanos, is_ready: bool) -> Self {
-        let caller = threads.iter().filter(|it| it.role == Role::Caller).min_by_key(|it| it.tid);
+    pub fn measured<'a>(
+        threads: impl Iterator<Item = &'a record::Thread> + Clone,
+        elapsed: Nanos,
+        is_ready: bool,
+    ) -> Self {
+        let caller = threads.clone().filter(|it| it.role == Role::Caller).min_by_key(|it| it.tid);
         let worked = |it: &record::Thread| it.on_cpu.total() - it.on_cpu.mpi_ns;
         Self {
             elapsed,
             is_ready,
             waited: caller.map(|it| it.total().mpi_ns).unwrap_or_default(),
             gave_way: caller.map(|it| it.runnable.mpi_ns + it.sleeping.mpi_ns).unwrap_or_default(),
-            threads: threads
-                .iter()
-                .filter_map(|it| Some((it.tid?, (it.role, worked(it)))))
-                .collect(),
+            threads: threads.filter_map(|it| Some((it.tid?, (it.role, worked(it))))).collect(),
         }
     }
 

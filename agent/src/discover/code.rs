@@ -1,8 +1,8 @@
 //! Reads the machine code of MPI's entry points: where they return, where they jump to instead,
-//! and where a probe can safely go.
+//! and where a probe can safely go. Of an OpenMP runtime, it reads which code waits.
 
 use super::{
-    image::{Image, Kind, Purpose},
+    image::{Image, Kind, Purpose, Runtime},
     source::Source,
 };
 use anyhow::{Result, ensure};
@@ -49,7 +49,7 @@ pub struct CallSites {
 }
 
 /// Stops at a breakpoint: in a process's memory, one hides where the next instruction begins.
-fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
+pub(super) fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
     Decoder::with_ip(64, bytes, address, 0)
         .into_iter()
         .take_while(|it| !it.is_invalid() && it.mnemonic() != Mnemonic::Int3)
@@ -58,7 +58,7 @@ fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
 /// The kernel emulates or steps a probed instruction. It takes some vector instructions for
 /// branches with the same opcode (arch/x86/kernel/uprobes.c, `branch_setup_xol_ops`), and refuses
 /// locked ones.
-fn can_be_probed(instruction: &Instruction) -> bool {
+pub(super) fn can_be_probed(instruction: &Instruction) -> bool {
     instruction.encoding() == EncodingKind::Legacy
         && !instruction.has_lock_prefix()
         && !matches!(instruction.mnemonic(), Mnemonic::Endbr64 | Mnemonic::Hlt | Mnemonic::Ud2)
@@ -66,7 +66,7 @@ fn can_be_probed(instruction: &Instruction) -> bool {
 
 /// The best place for an entry probe, before anything moves the stack pointer or branches.
 /// A `push` is emulated, which costs a quarter of a step.
-fn entry_site(bytes: &[u8], address: u64) -> Option<u64> {
+pub(super) fn entry_site(bytes: &[u8], address: u64) -> Option<u64> {
     let mut first = None;
     for instruction in decode(bytes, address) {
         if instruction.mnemonic() == Mnemonic::Push {
@@ -108,8 +108,18 @@ fn exits(bytes: &[u8], address: u64) -> Exits {
 impl<'a> Code<'a> {
     /// Prepares to read `image`'s code.
     pub fn new(image: &'a Image, source: &'a Source) -> Result<Self> {
-        let mut starts: Vec<u64> = image.functions.keys().copied().collect();
-        if let Some(range) = image.geometry.eh_frame_hdr.clone().filter(|_| !starts.is_empty()) {
+        Self::with_edges(image, source, [])
+    }
+
+    /// The same, where more addresses are known at which functions begin or end.
+    pub(super) fn with_edges(
+        image: &'a Image,
+        source: &'a Source,
+        edges: impl IntoIterator<Item = u64>,
+    ) -> Result<Self> {
+        let mut starts: Vec<u64> = image.functions.keys().copied().chain(edges).collect();
+        let is_read = !starts.is_empty() || matches!(image.runtime, Runtime::OpenMp(_));
+        if let Some(range) = image.geometry.eh_frame_hdr.clone().filter(|_| is_read) {
             let bases = BaseAddresses::default().set_eh_frame_hdr(range.start);
             let bytes = image.geometry.read(source, range)?;
             let header = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, 8)?;
@@ -121,7 +131,13 @@ impl<'a> Code<'a> {
             }
         }
         starts.sort_unstable();
+        starts.dedup();
         Ok(Self { image, source, starts, bytes_read: Cell::new(0) })
+    }
+
+    /// Where the function that holds `address` begins.
+    pub(super) fn start_before(&self, address: u64) -> Option<u64> {
+        self.starts[..self.starts.partition_point(|start| *start <= address)].last().copied()
     }
 
     /// The function that begins at `start`, if one does.
@@ -133,7 +149,8 @@ impl<'a> Code<'a> {
         Some(start..stated.or_else(next)?.min(start.saturating_add(MAX_FUNCTION_BYTES)))
     }
 
-    fn bytes(&self, start: u64) -> Result<Vec<u8>> {
+    /// The code of the function that begins at `start`.
+    pub(super) fn bytes(&self, start: u64) -> Result<Vec<u8>> {
         let Some(range) = self.extent(start) else { return Ok(Vec::new()) };
         self.bytes_read.update(|read| read + (range.end - range.start).max(4096));
         ensure!(self.bytes_read.get() <= MAX_BYTES_READ, "its entry points hold too much code");
@@ -199,9 +216,55 @@ impl<'a> Code<'a> {
         bytes.is_ok_and(|bytes| decode(&bytes, address).next().is_some_and(|it| can_be_probed(&it)))
     }
 
+    /// What the file's code is for, in order of address, where that is not the application's work.
+    pub fn marks(&self) -> Result<Vec<(Range<u64>, Activity)>> {
+        let mut marks = match &self.image.runtime {
+            _ if self.image.kind == Kind::Component => {
+                return Ok(vec![(0..u64::MAX, Activity::INTERNAL)]);
+            }
+            Runtime::None => Vec::new(),
+            Runtime::OpenMp(queries) => self.open_mp_ranges(|start| queries.contains(&start))?,
+            Runtime::Gpu(code) => code.iter().map(|it| (it.clone(), Activity::OFFLOAD)).collect(),
+        };
+        marks.extend(self.mpi_ranges()?);
+        marks.sort_by_key(|(range, _)| range.start);
+        Ok(marks)
+    }
+
+    /// Distributions strip the names of a runtime's inner functions. But one that waits spins on
+    /// `pause` first, and the application's code is reached only by calls through pointers.
+    fn open_mp_ranges(
+        &self,
+        is_query: impl Fn(u64) -> bool,
+    ) -> Result<Vec<(Range<u64>, Activity)>> {
+        let mut marks = Vec::new();
+        for &start in &self.starts {
+            let bytes = self.bytes(start)?;
+            let (mut activity, mut calls) = (Activity::OMP_WORKING, Vec::new());
+            for it in decode(&bytes, start) {
+                if it.mnemonic() == Mnemonic::Pause {
+                    activity = Activity::OMP_WAITING;
+                } else if it.is_call_near_indirect() && !it.is_ip_rel_memory_operand() {
+                    // A caller's frame is looked up by its call's last byte, where no thread can stand.
+                    calls.push(it.next_ip() - 1..it.next_ip());
+                }
+            }
+            if is_query(start) {
+                (activity, calls) = (Activity::OMP_QUERY, Vec::new());
+            }
+            let mut from = start;
+            for call in calls {
+                marks.push((std::mem::replace(&mut from, call.end)..call.start, activity));
+                marks.push((call, Activity::OMP_INVOKE));
+            }
+            marks.push((from..start + bytes.len() as u64, activity));
+        }
+        Ok(marks)
+    }
+
     /// MPI's code, in order of address. An entry point that ends in a jump leaves no frame, so what
     /// it jumps to takes its name, unless other entry points jump there too.
-    pub fn mpi_ranges(&self) -> Result<Vec<(Range<u64>, Activity)>> {
+    fn mpi_ranges(&self) -> Result<Vec<(Range<u64>, Activity)>> {
         let mut marks = BTreeMap::new();
         for (entry, activity) in self.image.entries() {
             for (start, _) in self.parts(entry)? {

@@ -203,19 +203,32 @@ impl Elf {
         Ok(())
     }
 
+    /// The functions that it defines, with their whole names.
+    pub(super) fn functions(&self) -> impl Iterator<Item = (&str, Range<u64>)> {
+        self.read_symbols(|rest| string(&rest[..rest.len().min(4096)], 0))
+            .filter(|it| it.defined && it.function)
+            .map(|it| (it.name, it.addresses))
+    }
+
     /// The symbols of all tables. Names are cut short: no name that matters here is long, and a
     /// C++ library has megabytes of them.
     pub(super) fn symbols(&self) -> impl Iterator<Item = Symbol<'_>> {
         const NAME_BYTES: usize = 96;
-        self.tables.iter().flat_map(|table| {
-            items::<Sym64<Le>>(&table.entries).iter().filter_map(|symbol| {
+        self.read_symbols(|rest| match rest {
+            [b'_', b'Z', ..] => Some("_Z"),
+            _ => string(&rest[..rest.len().min(NAME_BYTES)], 0),
+        })
+    }
+
+    fn read_symbols(
+        &self,
+        name: impl Fn(&[u8]) -> Option<&str> + Copy,
+    ) -> impl Iterator<Item = Symbol<'_>> {
+        self.tables.iter().flat_map(move |table| {
+            items::<Sym64<Le>>(&table.entries).iter().filter_map(move |symbol| {
                 let rest = table.strings.get(symbol.st_name.get(Le) as usize..)?;
-                let name = match rest {
-                    [b'_', b'Z', ..] => "_Z",
-                    _ => string(&rest[..rest.len().min(NAME_BYTES)], 0).unwrap_or("?"),
-                };
                 Some(Symbol {
-                    name,
+                    name: name(rest).unwrap_or("?"),
                     addresses: extent(symbol.st_value.get(Le), symbol.st_size.get(Le)),
                     defined: symbol.st_shndx.get(Le) != elf::SHN_UNDEF,
                     function: symbol.st_type() == elf::STT_FUNC,

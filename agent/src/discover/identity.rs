@@ -4,6 +4,7 @@
 
 use super::{
     launcher::{Environment, Seat, ancestors, digest},
+    selection::Selection,
     slurm::Allocation,
 };
 use crate::cpus::CpuSet;
@@ -23,6 +24,8 @@ const MAX_COMMAND_BYTES: u64 = 1024;
 pub struct Wishes {
     /// Probe every call.
     pub exact: bool,
+    /// Time the calls of these modules.
+    pub modules: Selection,
     /// Lend their waiting time.
     pub lend: bool,
     /// The scheduler for that.
@@ -34,6 +37,11 @@ pub struct Wishes {
 }
 
 impl Wishes {
+    /// Whether they are to have probes on calls.
+    pub fn probe(&self) -> bool {
+        self.exact || !self.modules.is_empty()
+    }
+
     /// Whether they are to be steered.
     pub fn steer(&self) -> bool {
         self.lend || self.rebalance || self.place.is_some()
@@ -60,9 +68,10 @@ impl RunTag {
 
     /// The value of the variable. The policy comes last, since it may hold commas.
     pub fn value(&self) -> String {
-        let Wishes { exact, lend, scheduler, rebalance, place } = &self.wishes;
+        let Wishes { exact, modules, lend, scheduler, rebalance, place } = &self.wishes;
         let flags = [
             (exact, ",exact"),
+            (&!modules.is_empty(), ",modules"),
             (lend, ",lend"),
             (rebalance, ",rebalance"),
             (&(*scheduler == Scheduler::Stock), ",stock"),
@@ -80,8 +89,10 @@ impl RunTag {
         let (id, has) = (words.split(',').next()?, |flag| words.split(',').any(|it| it == flag));
         let named = [("stock", Scheduler::Stock), ("sched_ext", Scheduler::SchedExt)];
         let scheduler = named.into_iter().find(|it| has(it.0)).unwrap_or_default().1;
+        let modules = environment.get(Selection::VARIABLE).filter(|_| has("modules"));
         let wishes = Wishes {
             exact: has("exact"),
+            modules: modules.and_then(Selection::from_value).unwrap_or_default(),
             lend: has("lend"),
             scheduler,
             rebalance: has("rebalance"),

@@ -1,13 +1,18 @@
-//! What one executable or library holds of MPI, going by its symbols and never by its name.
+//! What one executable or library holds of MPI and of other runtimes, going by its symbols.
 
 use super::{
     elf::{Elf, Geometry},
+    meanings,
     names::{self, Functions},
+    runtimes,
     source::Source,
 };
 use anyhow::{Result, ensure};
 use ballast_common::activity::Activity;
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    ops::Range,
+};
 
 /// MPI 4.1 has about 500 functions, and a file holds a handful of bindings at most.
 const MAX_FUNCTIONS: usize = 4096;
@@ -48,11 +53,50 @@ pub enum Kind {
     Other,
 }
 
+/// The other runtime that a file holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Runtime {
+    /// None.
+    #[default]
+    None,
+    /// It is an OpenMP runtime, and these functions only answer questions.
+    OpenMp(HashSet<u64>),
+    /// This code in it is a GPU runtime's, in order of address.
+    Gpu(Vec<Range<u64>>),
+}
+
+impl Runtime {
+    fn of(elf: &Elf) -> Self {
+        let functions = || elf.symbols().filter(|it| it.defined && it.function);
+        let mut marks = functions().map(|it| it.name);
+        let mark = marks.find(|name| runtimes::marks_open_mp(name) || runtimes::marks_gpu(name));
+        match (&elf.soname, mark) {
+            (Some(name), _) if runtimes::is_gpu_library(name) => Self::Gpu(std::iter::once(0..u64::MAX).collect()),
+            // In a program, the runtime's code could not be told from the rest.
+            (Some(_), Some(mark)) if runtimes::marks_open_mp(mark) => {
+                let queries = functions().filter(|it| runtimes::is_open_mp_query(it.name));
+                Self::OpenMp(queries.map(|it| it.addresses.start).collect())
+            }
+            (_, Some(mark)) if runtimes::marks_gpu(mark) => {
+                let own = functions().filter(|it| runtimes::is_gpu_function(it.name));
+                let own: BTreeMap<_, _> =
+                    own.map(|it| (it.addresses.start, it.addresses)).collect();
+                Self::Gpu(own.into_values().take(MAX_FUNCTIONS).collect())
+            }
+            _ => Self::None,
+        }
+    }
+}
+
 /// One file.
 #[derive(Debug, Default)]
 pub struct Image {
     /// How it stands to MPI.
     pub kind: Kind,
+    /// What other runtime it holds.
+    pub runtime: Runtime,
+    /// A bit for each I/O layer that it holds.
+    pub layers: u16,
     /// The name that other files need it by.
     pub soname: Option<String>,
     /// The libraries that it needs.
@@ -68,7 +112,10 @@ impl Image {
     pub fn read(source: &Source, numbers: &Functions) -> Result<Self> {
         let Some(elf) = Elf::read(source)? else { return Ok(Self::default()) };
         let (mut kind, mut twins, mut components) = (Kind::Other, HashSet::new(), HashSet::new());
+        let mut layers = 0;
         for symbol in elf.symbols() {
+            let marks = meanings::MARKS.iter().filter(|it| symbol.defined && it.0 == symbol.name);
+            layers = marks.fold(layers, |bits, it| bits | it.1.bit());
             if let Some(name) = names::entry_name(symbol.name).filter(|name| name.profiling) {
                 twins.insert(name.function);
                 ensure!(
@@ -108,12 +155,18 @@ impl Image {
                 *known = function;
             }
         }
+        let runtime = Runtime::of(&elf);
         let Elf { geometry, soname, needed, .. } = elf;
-        let mut image = Self { kind, soname, needed, geometry, functions };
+        let mut image = Self { kind, runtime, layers, soname, needed, geometry, functions };
         if image.entries().next().is_none() {
             image.functions.clear();
         }
         Ok(image)
+    }
+
+    /// Whether it is an OpenMP runtime.
+    pub fn is_open_mp(&self) -> bool {
+        matches!(self.runtime, Runtime::OpenMp(_))
     }
 
     /// The address and the function of each entry point.

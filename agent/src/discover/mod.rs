@@ -3,6 +3,7 @@
 //!
 //! Everything read here belongs to a user, and is treated as untrusted input.
 
+pub mod calls;
 pub mod code;
 pub mod elf;
 pub mod files;
@@ -10,10 +11,13 @@ pub mod identity;
 pub mod image;
 pub mod launcher;
 pub mod library;
+pub mod meanings;
 pub mod memo;
 pub mod names;
 pub mod owners;
+pub mod runtimes;
 pub mod scout;
+pub mod selection;
 pub mod shared;
 pub mod slurm;
 pub mod source;

@@ -8,7 +8,7 @@ use super::{
 };
 use anyhow::Result;
 use ballast_common::{units::Pid, unwind::Owner};
-use procfs::process::{MMPermissions, MemoryMap, Process};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, Process};
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
 /// Code beyond this many mappings of one process is not classified.
@@ -21,6 +21,8 @@ pub struct Mapping {
     pub addresses: Range<u64>,
     /// The inode number that the kernel lists for it.
     pub inode: u64,
+    /// The last part of its path.
+    pub file_name: Option<String>,
     /// What is behind it.
     pub backing: Backing,
     /// Whose code it is.
@@ -100,6 +102,10 @@ impl Surveyor {
             Mapping {
                 addresses: map.address.0..map.address.1,
                 inode: map.inode,
+                file_name: match &map.pathname {
+                    MMapPath::Path(path) => path.file_name().map(|it| it.to_string_lossy().into()),
+                    _ => None,
+                },
                 backing,
                 owner,
                 distance: None,

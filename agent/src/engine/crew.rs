@@ -124,7 +124,10 @@ impl Crew {
     /// Has the followers that want to look again do so.
     pub(super) fn retry(&mut self) {
         for (&tgid, post) in &mut self.posts {
-            if post.follower.as_ref().is_some_and(|it| it.wants_retry || it.wants_sheet())
+            if post
+                .follower
+                .as_ref()
+                .is_some_and(|it| it.wants_retry || it.wants_sheet() || it.is_shedding())
                 && post.events.is_empty()
             {
                 post.events.push(Event {

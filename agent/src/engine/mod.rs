@@ -70,6 +70,8 @@ pub struct Engine {
     next_reading: Nanos,
     /// When the pilot is to have its next readings, while it needs any.
     next_glance: Nanos,
+    /// When the timelines of the ranks that somebody runs want their next reading.
+    next_spell: Option<Nanos>,
     /// Steers the processes that ask for it.
     pub pilot: Arc<Pilot>,
     /// What one sample costs on this node.
@@ -117,6 +119,7 @@ impl Engine {
         let workshop = Arc::new(Workshop::new(
             Arc::clone(&programs.maps),
             Arc::clone(&programs.prober),
+            Arc::clone(&programs.layers),
             policy,
             Box::new(herald),
         ));
@@ -132,6 +135,7 @@ impl Engine {
             ledger,
             next_reading,
             next_glance,
+            next_spell: None,
             pilot,
             sample_cost,
             workshop,
@@ -182,6 +186,7 @@ impl Engine {
             deadline,
             busy.then_some(self.next_reading),
             self.pilot.is_flying().then_some(self.next_glance),
+            self.next_spell,
             self.programs.samplers.jitter(now),
         ];
         let timeout =
@@ -217,6 +222,7 @@ impl Engine {
                         self.node = Node::here()?;
                     }
                     self.ledger.admit(*admission);
+                    self.next_spell.get_or_insert(kernel::now() + GLANCE);
                     replan = true;
                 }
                 Report::News(News::Problem(problem)) => self.note(tgid, problem),
@@ -228,6 +234,9 @@ impl Engine {
                 }
                 Report::News(News::Sheet(file)) => {
                     self.ledger.members.entry(tgid).and_modify(|it| it.sheet = Some(file.into()));
+                }
+                Report::News(News::Watched(watch)) => {
+                    self.ledger.members.entry(tgid).and_modify(|it| it.watch = Some(watch));
                 }
                 Report::Lost | Report::News(News::Refused) => lost.push(tgid),
             }
@@ -249,6 +258,7 @@ impl Engine {
             }
         }
         read |= self.pilot.is_flying() && kernel::now() >= self.next_glance;
+        read |= self.next_spell.is_some_and(|due| kernel::now() >= due);
         if kernel::now() >= self.next_reading {
             self.next_reading = kernel::now() + self.reading_interval;
             read |= !self.ledger.members.is_empty();
@@ -262,6 +272,9 @@ impl Engine {
             let (taken, cost) = kernel::cost_of(|| self.take_reading(&lost));
             taken?;
             self.next_glance = self.read_at + GLANCE.max(cost.scaled(100.0));
+            let watched = self.members().filter(|it| it.admission.budget >= rate::FULL_BUDGET);
+            let step = watched.filter_map(Member::timeline_step).min();
+            self.next_spell = step.map(|step| self.read_at + step.max(cost.scaled(1000.0)));
             replan = true;
         }
         if replan {
@@ -281,8 +294,12 @@ impl Engine {
     /// Reads the counters, and trades them with the pilot for what it has done.
     fn take_reading(&mut self, lost: &[KernelPid]) -> Result<()> {
         self.read_at = kernel::now();
-        let ended =
-            self.ledger.read(&self.programs.maps, &self.workshop.library.functions, lost)?;
+        let ended = self.ledger.read(
+            &self.programs.maps,
+            &self.workshop.library.functions,
+            lost,
+            &self.node,
+        )?;
         let pids: Vec<_> = ended.iter().map(|member| member.identity().pid).collect();
         let landed = self.pilot.land(&pids, |it| self.ledger.members.contains_key(&it.tgid));
         for (mut member, steering) in ended.into_iter().zip(landed) {
@@ -292,7 +309,7 @@ impl Engine {
         }
         for member in self.ledger.members.values_mut() {
             let reading =
-                || Reading::measured(&member.live, member.elapsed(), member.is_past_init());
+                || Reading::measured(member.live(), member.elapsed(), member.is_past_init());
             member.steering = self.pilot.exchange(member.identity().pid, reading);
         }
         Ok(())

@@ -85,6 +85,9 @@ pub(super) fn map_data<'a>(ebpf: &'a Ebpf, name: &str) -> Result<&'a MapData> {
     }
 }
 
+/// The maps of an object that aya did not load, by name.
+pub(super) type MapSet = std::collections::HashMap<String, OwnedFd>;
+
 /// A hash map or an array.
 pub struct Table<K, V> {
     fd: OwnedFd,
@@ -98,7 +101,11 @@ impl<K: Pod, V: Pod> Table<K, V> {
         Self::open(map_data(ebpf, name)?.fd().as_fd(), name)
     }
 
-    pub(super) fn open(map: BorrowedFd, name: &'static str) -> Result<Self> {
+    pub(super) fn among(maps: &MapSet, name: &'static str) -> Result<Self> {
+        Self::open(maps.get(name).with_context(|| format!("no map {name}"))?.as_fd(), name)
+    }
+
+    fn open(map: BorrowedFd, name: &'static str) -> Result<Self> {
         let info = MapData::from_fd(map.try_clone_to_owned()?)?.info()?;
         let sizes = (info.key_size() as usize, info.value_size() as usize);
         ensure!(sizes == (size_of::<K>(), size_of::<V>()), "map {name} has another layout");
@@ -158,7 +165,14 @@ pub struct Run {
 
 impl<T: Pod> Arena<T> {
     fn new(ebpf: &Ebpf, name: &'static str) -> Result<Self> {
-        let Table { fd, capacity, .. } = Table::<u32, T>::new(ebpf, name)?;
+        Self::over(Table::new(ebpf, name)?)
+    }
+
+    pub(super) fn among(maps: &MapSet, name: &'static str) -> Result<Self> {
+        Self::over(Table::among(maps, name)?)
+    }
+
+    fn over(Table { fd, capacity, name, .. }: Table<u32, T>) -> Result<Self> {
         // SAFETY: the kernel programs only read this map, and the descriptor is never shared.
         let bytes =
             unsafe { MmapOptions::new().len(capacity as usize * size_of::<T>()).map_mut(&fd) };
@@ -175,6 +189,16 @@ impl<T: Pod> Arena<T> {
         let all: &mut [T] = bytemuck::cast_slice_mut(&mut memory.bytes);
         all[range.start as usize..range.end as usize].copy_from_slice(items);
         Some(Run { memory: Arc::clone(&self.memory), range })
+    }
+}
+
+impl Run {
+    /// Puts `new` in the place of a run that the kernel programs have just been pointed away from.
+    pub fn replace(place: &mut Option<Self>, new: Option<Self>) {
+        if let Some(_old) = std::mem::replace(place, new) {
+            // A program that began with the old one is over in microseconds.
+            std::thread::sleep(std::time::Duration::from_micros(200));
+        }
     }
 }
 

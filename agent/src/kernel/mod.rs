@@ -11,6 +11,7 @@ pub mod desks;
 pub mod environment;
 pub mod features;
 pub mod hold;
+pub mod layers;
 mod loader;
 pub mod maps;
 pub mod probe_cost;

@@ -40,8 +40,14 @@ pub fn measure(prober: &Prober) -> Result<(ProbeCost, Vec<Attachment>)> {
     let map = maps.iter().find(|map| (map.address.0..map.address.1).contains(&address));
     let offset = map.map(|map| address - map.address.0 + map.offset).context("no such code")?;
     let (file, pid) = (File::open("/proc/self/exe")?, Pid(std::process::id()));
-    let entry_probe = prober.attach(Probe::CallBegins, file.as_fd(), &[offset], pid)?;
+    let entry_probe =
+        prober.attach(prober.prepare(Probe::CallBegins)?, file.as_fd(), &[offset], pid)?;
     let entry = time_per_call();
-    let exit_probe = prober.attach(Probe::CallEnds, file.as_fd(), &[offset + RET_OFFSET], pid)?;
+    let exit_probe = prober.attach(
+        prober.prepare(Probe::CallEnds)?,
+        file.as_fd(),
+        &[offset + RET_OFFSET],
+        pid,
+    )?;
     Ok((ProbeCost { entry, exit: time_per_call() - entry }, vec![entry_probe, exit_probe]))
 }

@@ -3,7 +3,14 @@
 //! Nothing is pinned: when the agent dies, the kernel removes all of it.
 
 use super::{
-    btf, desks::Desks, features, maps::Maps, sampler::Samplers, sched_ext::SchedExt,
+    btf,
+    desks::Desks,
+    features,
+    layers::{self, Recipe},
+    loader,
+    maps::Maps,
+    sampler::Samplers,
+    sched_ext::SchedExt,
     uprobes::Prober,
 };
 use anyhow::{Context, Result, ensure};
@@ -80,6 +87,8 @@ pub struct Programs {
     pub desks: Arc<Desks>,
     /// The scheduler, which is loaded only if it is needed.
     pub sched_ext: Arc<SchedExt>,
+    /// The programs of the modules, likewise.
+    pub layers: Arc<Recipe>,
     /// Attaches the uprobe programs.
     pub prober: Arc<Prober>,
     /// Attaches the sampling program.
@@ -113,11 +122,18 @@ impl Programs {
         }
         let code_hook = watch_code(&mut ebpf, &settings)?;
 
+        let layers = Arc::new(Recipe {
+            settings,
+            shared: loader::share(&ebpf, &layers::SHARED)?,
+            processes: room_for(processes),
+            has_multi: prober.tracefs().is_none(),
+        });
         let events = RingBuf::try_from(ebpf.take_map("EVENTS").context("no map EVENTS")?)?;
         let logger = EbpfLogger::init(&mut ebpf)?;
         Ok(Self {
             desks: Arc::new(Desks::new(&mut ebpf)?),
             sched_ext: Arc::new(SchedExt::new(&ebpf, settings)?),
+            layers,
             ebpf,
             events,
             logger,

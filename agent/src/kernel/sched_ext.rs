@@ -6,12 +6,11 @@ use super::{
     btf::Types,
     features,
     loader::{self, kfuncs, links::StructOps},
-    maps::{Table, map_data},
-    sys,
+    maps::{MapSet, Table},
 };
 use crate::{cpus::CpuSet, lock};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use aya::{Ebpf, maps::MapData};
+use aya::Ebpf;
 use aya_obj::Object;
 use ballast_common::{
     scheduler::{Exit, Lease, Party, RINGS, Tally, WATCHDOG},
@@ -21,7 +20,6 @@ use ballast_common::{
 };
 use bytemuck::Zeroable;
 use std::{
-    collections::HashMap,
     ffi::CStr,
     fs,
     os::fd::{AsFd, OwnedFd},
@@ -60,7 +58,7 @@ pub fn require_vacancy() -> Result<()> {
 /// The scheduler, whether or not it has been loaded yet.
 pub struct SchedExt {
     settings: Settings,
-    shared: HashMap<&'static str, OwnedFd>,
+    shared: MapSet,
     loaded: OnceLock<Result<Arc<Loaded>, String>>,
     reign: Mutex<Weak<Reign>>,
     /// When the kernel last ejected it for a fault.
@@ -76,7 +74,7 @@ struct Loaded {
     parties: Table<Pid, Party>,
     tallies: Table<Cpu, Tally>,
     /// The kernel cancels the timers of a map that nobody has open.
-    _maps: HashMap<String, OwnedFd>,
+    _maps: MapSet,
 }
 
 /// One spell of scheduling the node. It ends when this is dropped, or the kernel ejects the scheduler.
@@ -97,8 +95,7 @@ pub struct Ejection {
 
 impl SchedExt {
     pub(super) fn new(ebpf: &Ebpf, settings: Settings) -> Result<Self> {
-        let share = |name| Ok((name, map_data(ebpf, name)?.fd().as_fd().try_clone_to_owned()?));
-        let shared = SHARED.into_iter().map(share).collect::<Result<_>>()?;
+        let shared = loader::share(ebpf, &SHARED)?;
         let (loaded, reign, ejected) = Default::default();
         Ok(Self { settings, shared, loaded, reign, ejected })
     }
@@ -130,30 +127,12 @@ impl SchedExt {
             ("SETTINGS", bytemuck::bytes_of(&self.settings)),
             ("OPTIONS", bytemuck::bytes_of(&options)),
         ];
-        object.patch_map_data(globals.map(|(name, bytes)| (name, (bytes, true))).into())?;
-        let types = loader::load_types(&mut object)?;
-        let mut maps = HashMap::new();
-        for (name, definition) in &object.maps {
-            let (mut definition, shared) = (definition.clone(), self.shared.get(name.as_str()));
-            definition.set_max_entries(match name.as_str() {
-                "SEATS" | "ALARMS" | "TALLIES" | "LEASES" => cpus,
-                "RINGS" => cpus * RINGS,
-                _ => definition.max_entries(),
-            });
-            let make = || -> Result<OwnedFd> {
-                let map = MapData::create(definition.clone(), name, Some(types.as_fd()))?;
-                if !definition.data().is_empty() {
-                    // SAFETY: a section's map has one value, which is the section.
-                    unsafe { sys::map_store(map.fd().as_fd(), &0_u32, Some(definition.data())) }?;
-                    sys::map_freeze(map.fd().as_fd())?;
-                }
-                Ok(map.fd().as_fd().try_clone_to_owned()?)
-            };
-            maps.insert(name.clone(), shared.map_or_else(make, |fd| Ok(fd.try_clone()?))?);
-        }
-        let map =
-            |name: &str| maps.get(name).map(AsFd::as_fd).with_context(|| format!("no map {name}"));
-        loader::relocate(&mut object, map)?;
+        let size = |name: &str| match name {
+            "SEATS" | "ALARMS" | "TALLIES" | "LEASES" => Some(cpus),
+            "RINGS" => Some(cpus * RINGS),
+            _ => None,
+        };
+        let (types, maps) = loader::instantiate(&mut object, globals, &self.shared, size)?;
         let watchdog = u32::try_from(WATCHDOG.0 / Nanos::millis(1).0)?.to_ne_bytes();
         let callbacks = StructOps::load(
             (&object, types.as_fd()),
@@ -164,11 +143,11 @@ impl SchedExt {
         Ok(Loaded {
             callbacks,
             cpus,
-            rings: Table::open(map("RINGS")?, "RINGS")?,
-            exit: Table::open(map("EXIT")?, "EXIT")?,
-            leases: Table::open(map("LEASES")?, "LEASES")?,
-            parties: Table::open(map("PARTIES")?, "PARTIES")?,
-            tallies: Table::open(map("TALLIES")?, "TALLIES")?,
+            rings: Table::among(&maps, "RINGS")?,
+            exit: Table::among(&maps, "EXIT")?,
+            leases: Table::among(&maps, "LEASES")?,
+            parties: Table::among(&maps, "PARTIES")?,
+            tallies: Table::among(&maps, "TALLIES")?,
             _maps: maps,
         })
     }

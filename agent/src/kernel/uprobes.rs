@@ -91,15 +91,14 @@ impl Prober {
         program.load(self.tracefs.is_none()).with_context(|| refused(NAMES[probe as usize]))
     }
 
-    /// Runs `probe` whenever process `pid` reaches one of the `offsets` in `file`.
+    /// Runs a uprobe `program` whenever process `pid` reaches one of the `offsets` in `file`.
     pub fn attach(
         &self,
-        probe: Probe,
+        program: BorrowedFd,
         file: BorrowedFd,
         offsets: &[u64],
         pid: Pid,
     ) -> Result<Attachment> {
-        let program = self.prepare(probe)?;
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let (fd, definition) = match &self.tracefs {
             None => (links::uprobes(program, &CString::new(path)?, offsets, pid), None),

@@ -32,18 +32,18 @@ pub(super) struct Compiled {
     pub(super) rows: Vec<Row>,
 }
 
-/// The table for a file, with `mpi` marking MPI's code in order of address.
+/// The table for a file, with the `marks` on its code in order of address.
 pub(super) fn compile(
     geometry: &Geometry,
     source: &Source,
-    mpi: &[(Range<u64>, Activity)],
+    marks: &[(Range<u64>, Activity)],
 ) -> Result<Compiled> {
     let rules = match locate(geometry, source)? {
         Some(range) => rules(&geometry.read(source, range.clone())?, range.start),
         None => Vec::new(),
     };
     let marks =
-        mpi.iter().flat_map(|(range, it)| [(range.start, *it), (range.end, Activity::USEFUL)]);
+        marks.iter().flat_map(|(range, it)| [(range.start, *it), (range.end, Activity::USEFUL)]);
     Ok(combine(rules.into_iter().flatten(), marks, geometry.lowest()))
 }
 
@@ -204,7 +204,16 @@ mod tests {
         let table = combine(rules.into_iter(), marks.into_iter(), 100);
         let rows: Vec<_> =
             table.rows.iter().map(|row| (row.address, row.rule, row.activity.0)).collect();
-        assert_eq!(rows, [(0, 0, 0), (10, 1, 0), (20, 1, 4), (30, 0, 4), (40, 0, 0)]);
+        assert_eq!(
+            rows,
+            [
+                (0, 0, 0),
+                (10, 1, 0),
+                (20, 1, Activity::INIT.0),
+                (30, 0, Activity::INIT.0),
+                (40, 0, 0)
+            ]
+        );
         assert_eq!(table.rules, [Rule::default(), rule]);
     }
 

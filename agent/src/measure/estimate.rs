@@ -2,6 +2,7 @@
 //!
 //! In each state, the time that is not known is split as the draws are. With no draws it is unknown.
 
+use super::timed::Timed;
 use crate::{
     discover::names::Functions,
     kernel::probe_cost::ProbeCost,
@@ -9,11 +10,14 @@ use crate::{
 };
 use ballast_common::{
     activity::{Activity, Split},
-    thread::{Function, Tally, Thread},
+    thread::{Function, Parallel, Tally, Thread},
     units::Nanos,
     window::{Process, Window},
 };
 use std::{collections::BTreeMap, ffi::CStr};
+
+/// The threads of a process that is killed end within this time of one another.
+const LAST_MOMENT: Nanos = Nanos::millis(50);
 
 /// One thread's entries in the kernel's maps.
 pub(super) struct Counters {
@@ -23,8 +27,9 @@ pub(super) struct Counters {
 
 struct Estimate {
     times: Split,
-    /// Of the MPI time.
-    error: Nanos,
+    parallel: Parallel,
+    /// Of the time in MPI, in runtimes, and in parallel regions.
+    errors: [Nanos; 3],
     /// The time that one unit of drawn weight stands for.
     scale: f64,
 }
@@ -32,19 +37,23 @@ struct Estimate {
 fn estimate(tally: &Tally) -> Estimate {
     let (rest, weight) = (tally.total - tally.known.total(), tally.drawn.total());
     let scale = rest.share_of(weight);
-    let (useful_ns, mpi_ns) =
-        (tally.drawn.useful_ns.scaled(scale), tally.drawn.mpi_ns.scaled(scale));
-    let drawn = Split { useful_ns, mpi_ns, unknown_ns: rest - useful_ns - mpi_ns };
+    let drawn = tally.drawn.scaled(scale);
+    let drawn = Split { unknown_ns: rest - drawn.classified(), ..drawn };
     // Agresti and Coull's interval, on Kish's effective number of draws. When the draws are few or
     // all alike it is lopsided, and the error reaches its far end.
     let draws =
         (weight.0 as f64 / Tally::SQUARE_UNIT as f64).powi(2) / tally.drawn_squares.max(1) as f64;
-    let share = tally.drawn.mpi_ns.share_of(weight);
-    let centre = (share * draws + Z * Z / 2.0) / (draws + Z * Z);
-    let reach = (centre - share).abs() + Z * (centre * (1.0 - centre) / (draws + Z * Z)).sqrt();
+    let error = |part: Nanos| {
+        let share = part.share_of(weight);
+        let centre = (share * draws + Z * Z / 2.0) / (draws + Z * Z);
+        let reach = (centre - share).abs() + Z * (centre * (1.0 - centre) / (draws + Z * Z)).sqrt();
+        drawn.classified().scaled(reach.min(1.0))
+    };
+    let in_runtimes = tally.drawn.open_mp_ns + tally.drawn.offload_ns;
     Estimate {
         times: tally.known + drawn,
-        error: (useful_ns + mpi_ns).scaled(reach.min(1.0)),
+        parallel: tally.known_parallel.plus(tally.drawn_parallel, scale),
+        errors: [tally.drawn.mpi_ns, in_runtimes, tally.drawn_parallel.inside].map(error),
         scale,
     }
 }
@@ -96,7 +105,7 @@ impl Counters {
         process: &Process,
         cost: ProbeCost,
         names: &Functions,
-    ) -> record::Thread {
+    ) -> Timed {
         let exact = process.exact != 0;
         self.settle(now, &process.window, exact);
         let thread = &self.thread;
@@ -111,7 +120,10 @@ impl Counters {
             let calls = (exact && activity.is_named()).then_some(function.calls);
             functions.entry(names.name(activity)).or_default().add(FunctionTime { time_ns, calls });
         }
-        let mpi_error_ns = record::combined_error(states.iter().map(|state| state.error));
+        let [mpi_error_ns, runtime_error, serial_error] =
+            [0, 1, 2].map(|it| record::combined_error(states.iter().map(|state| state.errors[it])));
+        let parallel =
+            states.iter().fold(Parallel::default(), |sum, it| sum.plus(it.parallel, 1.0));
         let [mut on_cpu, mut runnable, mut sleeping] = states.map(|state| state.times);
         if exact {
             let in_calls: Nanos = functions.values().map(|function| function.time_ns).sum();
@@ -119,7 +131,7 @@ impl Counters {
             let mpi_ns = (in_calls - runnable.mpi_ns - sleeping.mpi_ns).min(total);
             let unprobed = process.window.overlap(Nanos::ZERO, thread.calls.unprobed_until);
             let unknown_ns = (thread.calls.unknown + unprobed).min(total - mpi_ns);
-            on_cpu = Split { useful_ns: total - mpi_ns - unknown_ns, mpi_ns, unknown_ns };
+            on_cpu = on_cpu.corrected(mpi_ns, unknown_ns);
         }
         let role = self.role();
         if role == Role::Progress {
@@ -128,7 +140,9 @@ impl Counters {
                 *state = Split { mpi_ns: state.total(), ..Split::default() };
             }
         }
-        record::Thread {
+        let end = if process.window.is_open() { now } else { process.window.end };
+        let left_early = thread.ended != Nanos::ZERO && thread.ended + LAST_MOMENT < end;
+        let thread = record::Thread {
             tid: Some(thread.tid),
             count: 1,
             borrowed_ns: thread.borrowed,
@@ -137,15 +151,16 @@ impl Counters {
                 .to_string_lossy()
                 .into(),
             role,
+            is_in_team: false,
             cpus: thread.visited().collect(),
             last_cpu: (thread.ended == Nanos::ZERO && thread.visited().any(|it| it == thread.cpu))
                 .then_some(thread.cpu),
             on_cpu,
             runnable,
             sleeping,
-            mpi_error_ns: if role == Role::Progress { Nanos::ZERO } else { mpi_error_ns },
-            functions,
-        }
+            mpi_error_ns: if exact || role == Role::Progress { Nanos::ZERO } else { mpi_error_ns },
+        };
+        Timed { thread, functions, parallel, runtime_error, serial_error, left_early }
     }
 }
 
@@ -156,7 +171,7 @@ mod tests {
 
     const SECOND: Nanos = Nanos::millis(1000);
 
-    fn sampled(activities: impl IntoIterator<Item = Activity>) -> record::Thread {
+    fn sampled(activities: impl IntoIterator<Item = Activity>) -> Timed {
         let mut counters = Counters { thread: Thread::zeroed(), functions: BTreeMap::new() };
         counters.thread.saw_entry = 1;
         for activity in activities {
@@ -170,12 +185,15 @@ mod tests {
 
     #[test]
     fn samples_split_the_exact_time_and_unknown_stays_unknown() {
-        let thread =
+        let Timed { thread, functions, .. } =
             sampled([Activity::USEFUL, Activity::INTERNAL, Activity::INTERNAL, Activity::UNKNOWN]);
         let [quarter, half] = [250, 500].map(Nanos::millis);
-        assert_eq!(thread.on_cpu, Split { useful_ns: quarter, mpi_ns: half, unknown_ns: quarter });
-        assert_eq!(thread.functions[Functions::OTHER], FunctionTime { time_ns: half, calls: None });
-        assert_eq!(sampled([]).on_cpu, Split { unknown_ns: SECOND, ..Split::default() });
+        assert_eq!(
+            thread.on_cpu,
+            Split { useful_ns: quarter, mpi_ns: half, unknown_ns: quarter, ..Split::default() }
+        );
+        assert_eq!(functions[Functions::OTHER], FunctionTime { time_ns: half, calls: None });
+        assert_eq!(sampled([]).thread.on_cpu, Split { unknown_ns: SECOND, ..Split::default() });
     }
 
     #[test]
@@ -185,13 +203,14 @@ mod tests {
             let misses = (0..1000).filter(|_| {
                 let draw =
                     |_| if random.f64() < share { Activity::INTERNAL } else { Activity::USEFUL };
-                let thread = sampled((0..samples).map(draw));
+                let thread = sampled((0..samples).map(draw)).thread;
                 thread.on_cpu.mpi_ns.0.abs_diff(SECOND.scaled(share).0) > thread.mpi_error_ns.0
             });
             let misses = misses.count();
             assert!(misses <= 25, "{misses} misses with {samples} samples");
         }
-        let error = sampled([Activity::USEFUL, Activity::INTERNAL].repeat(5000)).mpi_error_ns;
+        let error =
+            sampled([Activity::USEFUL, Activity::INTERNAL].repeat(5000)).thread.mpi_error_ns;
         assert!((Nanos::millis(12)..Nanos::millis(14)).contains(&error), "{error}");
     }
 }

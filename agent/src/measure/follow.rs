@@ -5,6 +5,7 @@
 //! `MPI_Init`, so the order of work is: adopt, probe the window's edges, then load tables.
 
 use super::{
+    layers::{Watch, outfit::Outfit},
     layout::Published,
     ledger::Admission,
     probes::Probes,
@@ -13,9 +14,11 @@ use super::{
 use crate::{
     discover::{
         identity::Identity,
+        image::Image,
         launcher::{Environment, Seat},
         library::Backing,
-        scout, shared,
+        selection::Selection,
+        shared,
         survey::{Mapping, Surveyor},
     },
     kernel::{self, hold::Hold, uprobes::Attachment},
@@ -23,6 +26,7 @@ use crate::{
 use anyhow::{Context, Result};
 use ballast_common::{
     event::{Event, Kind},
+    layer::Plan,
     sheet,
     units::{KernelPid, Pid},
     unwind::Owner,
@@ -52,6 +56,8 @@ pub enum News {
     OpenMp,
     /// It uses the DLB library, which keeps its times in this file.
     Sheet(File),
+    /// It has modules.
+    Watched(Arc<Watch>),
     /// Its figures are worse than they could be, for this reason.
     Problem(String),
 }
@@ -65,6 +71,8 @@ pub struct Follower {
     /// Present once the process is adopted.
     published: Option<Published>,
     probes: Probes,
+    /// Present if it has modules.
+    outfit: Option<Outfit>,
     place: Option<Arc<()>>,
     /// How many more times to look for a sheet, once the DLB library has been seen.
     sheet_tries: Option<u8>,
@@ -80,8 +88,10 @@ fn likely_to_run(mappings: &[Mapping]) -> impl Iterator<Item = &Mapping> {
         mappings.iter().sorted_by_key(|mapping| mapping.distance.unwrap_or(u32::MAX));
     nearest_first.filter(move |mapping| {
         let eh_frame = mapping.image().and_then(|image| image.geometry.eh_frame.clone());
-        let is_certain =
-            mapping.owner == Owner::SHARED || mapping.distance.is_some_and(|steps| steps <= 1);
+        let is_open_mp = mapping.image().is_some_and(Image::is_open_mp);
+        let is_certain = is_open_mp
+            || mapping.owner == Owner::SHARED
+            || mapping.distance.is_some_and(|steps| steps <= 1);
         if !is_certain {
             spent =
                 spent.saturating_add(eh_frame.map_or(EAGER_BYTES, |range| range.end - range.start));
@@ -102,6 +112,7 @@ impl Follower {
             surveyor,
             published: None,
             probes,
+            outfit: None,
             place: None,
             sheet_tries: None,
             wants_retry: false,
@@ -110,7 +121,14 @@ impl Follower {
 
     /// The probes that are in the process.
     pub fn into_attachments(self) -> Vec<Attachment> {
-        self.probes.attachments
+        let modules =
+            self.outfit.into_iter().flat_map(|mut it| it.take_attachments().collect_vec());
+        self.probes.attachments.into_iter().chain(modules).collect()
+    }
+
+    /// Whether a module's probes are out, and may come back.
+    pub fn is_shedding(&self) -> bool {
+        self.outfit.as_ref().is_some_and(Outfit::is_shedding)
     }
 
     /// Whether the process has the DLB library, and may yet make its sheet.
@@ -143,6 +161,13 @@ impl Follower {
     pub fn pass(&mut self, events: &[Event], tell: &dyn Fn(News)) -> Result<bool> {
         tracing::trace!("a pass over process {} begins", self.pid);
         let mut hold = None;
+        let (maps, tgid) = (Arc::clone(&self.workshop.maps), self.tgid);
+        let window = || maps.processes.get(&tgid).map(|it| it.window).ok();
+        if let Some((outfit, window)) = self.outfit.as_mut().zip(window())
+            && events.iter().any(|event| event.kind == Kind::COSTLY)
+        {
+            outfit.shed(&window)?;
+        }
         if !self.has_adopted() {
             (self.wants_retry, self.place) = (false, None);
             if !self.maps_mpi(events)? {
@@ -152,7 +177,7 @@ impl Follower {
             let treatment = self.workshop.treatment(&identity);
             self.wants_retry = true;
             self.place = Some(self.workshop.take_place(identity.uid, treatment.most_processes)?);
-            if treatment.exact || treatment.holds {
+            if treatment.exact || treatment.holds || !treatment.modules.is_empty() {
                 let tid = events.last().map_or(self.pid, |event| event.tid);
                 hold = Hold::new(tid).inspect_err(|error| tracing::debug!("{error:#}")).ok();
             }
@@ -170,7 +195,7 @@ impl Follower {
             tell(News::Legible);
         }
         self.wants_retry = mappings.iter().any(Mapping::is_hung);
-        if mappings.iter().filter_map(|it| it.image()?.soname.as_deref()).any(scout::is_open_mp) {
+        if mappings.iter().filter_map(Mapping::image).any(Image::is_open_mp) {
             tell(News::OpenMp);
         }
         self.look_for_sheet(&mappings, tell);
@@ -183,6 +208,10 @@ impl Follower {
             tell(News::Problem(format!("some of MPI could not be probed: {error:#}")));
         }
         self.load_tables(&mappings, mappings.iter().filter(|it| it.has_entries()), tell)?;
+        if let Some(outfit) = &mut self.outfit {
+            let problems = outfit.update(&mappings, events, window)?;
+            problems.into_iter().filter(|_| self.is_alive()).for_each(|it| tell(News::Problem(it)));
+        }
         drop(hold);
 
         let asked = |kind| events.iter().filter(move |it| it.kind == kind).map(|it| it.address);
@@ -272,7 +301,18 @@ impl Follower {
             unseen: !mappings.iter().any(Mapping::is_mpi) && mappings.iter().any(Mapping::is_hung),
         })));
         if let Some(refusal) = refusal {
-            tell(News::Problem(format!("samples were used, since {refusal}")));
+            tell(News::Problem(format!("only samples were used, since {refusal}")));
+        }
+        if !treatment.modules.is_empty() {
+            let plan = Plan {
+                is_late: (!is_starting).into(),
+                is_unbounded: treatment.exact.into(),
+                ..Plan::default()
+            };
+            match self.equip(treatment.modules, plan) {
+                Ok(watch) => tell(News::Watched(watch)),
+                Err(error) => tell(News::Problem(format!("no module was used: {error:#}"))),
+            }
         }
         let window = Window { start: adopted, ..Window::default() };
         let process =
@@ -282,6 +322,13 @@ impl Follower {
             .processes
             .insert(&self.tgid, &process)
             .inspect_err(|_| tell(News::Refused))
+    }
+
+    fn equip(&mut self, modules: Selection, plan: Plan) -> Result<Arc<Watch>> {
+        let plan = Plan { probe_cost: self.workshop.probe_cost()?.exit, ..plan };
+        let place = (self.probes.fitter.clone(), self.tgid);
+        let outfit = Outfit::new(self.workshop.bench()?, modules, place, plan)?;
+        Ok(Arc::clone(&self.outfit.insert(outfit).watch))
     }
 
     fn load_tables<'a>(

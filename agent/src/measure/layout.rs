@@ -6,7 +6,7 @@ use crate::{
     discover::{
         code::Code,
         files::{self, ImageKey},
-        image::{Image, Kind},
+        image::Image,
         library::Backing,
         memo::Memo,
         source::Source,
@@ -16,7 +16,6 @@ use crate::{
 };
 use anyhow::{Context, Result};
 use ballast_common::{
-    activity::Activity,
     units::KernelPid,
     unwind::{Layout, Owner, Rule, Span},
 };
@@ -52,11 +51,7 @@ impl Tables {
     }
 
     fn load(&self, image: &Image, source: &Source) -> Result<Table> {
-        let mpi = match image.kind {
-            Kind::Component => vec![(0..u64::MAX, Activity::INTERNAL)],
-            _ => Code::new(image, source)?.mpi_ranges()?,
-        };
-        let compiled = cfi::compile(&image.geometry, source, &mpi)?;
+        let compiled = cfi::compile(&image.geometry, source, &Code::new(image, source)?.marks()?)?;
         let words =
             [bytemuck::cast_slice(&compiled.rules), bytemuck::cast_slice(&compiled.rows)].concat();
         let stored = self.maps.tables.store(&words).or_else(|| {
@@ -121,10 +116,7 @@ impl Published {
                 version,
             };
             maps.layouts.insert(&self.tgid, &layout)?;
-            if let Some(_old) = self.run.replace(run) {
-                // A walk that began with the old spans is over in microseconds.
-                std::thread::sleep(std::time::Duration::from_micros(200));
-            }
+            Run::replace(&mut self.run, Some(run));
             self.spans = spans;
         }
         Ok(())

@@ -2,7 +2,10 @@
 //!
 //! The kernel only marks what has ended. Deleting it, once it has been read, is done here.
 
-use super::{estimate::Counters, member::Member};
+use super::{
+    estimate::Counters,
+    member::{Member, Node},
+};
 use crate::{
     discover::{identity::Identity, names::Functions},
     kernel::{self, maps::Maps, probe_cost::ProbeCost},
@@ -40,6 +43,8 @@ pub struct Ledger {
     pub members: HashMap<KernelPid, Member>,
     /// The entries that the last reading left in the maps.
     pub map_entries: usize,
+    /// When the modules' rows are next worth reading.
+    rows_due: Nanos,
 }
 
 impl Ledger {
@@ -55,6 +60,7 @@ impl Ledger {
         maps: &Maps,
         names: &Functions,
         lost: &[KernelPid],
+        node: &Node,
     ) -> Result<Vec<Member>> {
         // Processes first: if one has ended by now, the threads that are read next are final.
         let mut processes = HashMap::new();
@@ -112,6 +118,7 @@ impl Ledger {
                 member.take_in(*process, by_process.remove(tgid).unwrap_or_default(), now, names);
             }
         }
+        self.read_rows(now, node)?;
         let ended = self.members.extract_if(|tgid, _| has_ended(*tgid));
         Ok(ended
             .map(|(tgid, member)| {
@@ -120,5 +127,21 @@ impl Ledger {
                 member
             })
             .collect())
+    }
+
+    /// There can be many, so they are read within a small share of the time, and when a window closes.
+    fn read_rows(&mut self, now: Nanos, node: &Node) -> Result<()> {
+        let watched = || self.members.values().filter(|it| it.watch.is_some());
+        let Some(watch) = watched().find_map(|it| it.watch.clone()) else { return Ok(()) };
+        if now < self.rows_due && watched().all(Member::is_open) {
+            return Ok(());
+        }
+        let (read, cost) = kernel::cost_of(|| {
+            let mut rows = watch.bench().read()?;
+            self.members.values_mut().for_each(|it| it.take_rows(&mut rows, node));
+            Ok(())
+        });
+        self.rows_due = now + cost.scaled(500.0);
+        read
     }
 }

@@ -1,22 +1,33 @@
 //! One measured process, as of the last reading of the kernel's maps.
 
-use super::{estimate::Counters, ledger::Admission, sheets};
+use super::{
+    estimate::Counters,
+    layers::{
+        Watch,
+        rows::{Moment, Rows},
+    },
+    ledger::Admission,
+    sheets,
+    timed::{self, Timed},
+    timeline::Timeline,
+};
 use crate::{
     discover::{
         identity::Identity,
         names::{self, Functions},
     },
     kernel,
-    record::{self, Edge, Probes, Role},
+    record::{self, Edge, Probes, Role, summary::Times},
 };
 use anyhow::Result;
 use ballast_common::{
+    activity::Split,
     sheet,
     units::Nanos,
     window::{Evidence, Process},
 };
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     fs::File,
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
@@ -61,9 +72,13 @@ pub struct Member {
     pub sheet: Option<Arc<File>>,
     /// What that held at the last reading.
     exact: Option<sheet::Copy>,
-    /// Its live threads.
-    pub live: Vec<record::Thread>,
-    ended: Vec<record::Thread>,
+    /// Its modules, until their rows have been read for the last time.
+    pub watch: Option<Arc<Watch>>,
+    /// What those rows held, and what they lack.
+    probed: (record::Modules, Vec<String>),
+    live: Vec<Timed>,
+    ended: Vec<Timed>,
+    timeline: Timeline,
     /// The cost of probes in the live threads, and in those that have ended.
     probe_time: [Nanos; 2],
     process: Process,
@@ -81,8 +96,11 @@ impl Member {
             steering,
             sheet: None,
             exact: None,
+            watch: None,
+            probed: Default::default(),
             live,
             ended,
+            timeline: Timeline::default(),
             probe_time,
             process,
             read_at,
@@ -93,6 +111,16 @@ impl Member {
     /// Who it is.
     pub fn identity(&self) -> &Identity {
         &self.admission.identity
+    }
+
+    /// Its live threads.
+    pub fn live(&self) -> impl Iterator<Item = &record::Thread> + Clone {
+        self.live.iter().map(|it| &it.thread)
+    }
+
+    /// How soon its timeline wants another reading.
+    pub fn timeline_step(&self) -> Option<Nanos> {
+        self.is_open().then(|| Timeline::step(self.elapsed()))
     }
 
     /// Notes a reason why the figures are worse than they could be.
@@ -147,7 +175,7 @@ impl Member {
         names: &Functions,
     ) {
         if process.window.start != self.process.window.start {
-            (self.ended, self.probe_time[1]) = Default::default();
+            (self.ended, self.probe_time[1], self.timeline) = Default::default();
         }
         (self.process, self.read_at, self.probe_time[0]) = (process, now, Nanos::ZERO);
         self.live.clear();
@@ -163,23 +191,68 @@ impl Member {
         for mut counters in threads {
             let mut thread = counters.times(now, &process, cost, names);
             if self.admission.unseen {
-                thread.forget_split();
+                thread.thread.forget_split();
             }
             let ended = counters.thread.ended != Nanos::ZERO;
             self.probe_time[usize::from(ended)] += counters.probe_time(cost);
             if ended { self.keep_ended(thread) } else { self.live.push(thread) }
         }
+        if self.is_open() && self.timeline.is_due(self.elapsed()) {
+            self.timeline.push(self.elapsed(), self.counted());
+        }
     }
 
-    fn keep_ended(&mut self, thread: record::Thread) {
+    /// Takes its modules' rows from among `all`.
+    pub(super) fn take_rows(&mut self, all: &mut HashMap<u32, Rows>, node: &Node) {
+        let Some(watch) = &self.watch else { return };
+        let window = self.process.window;
+        let moment = Moment { end: window.start + self.elapsed(), boot_unix: node.boot_unix };
+        self.probed = watch.sections(&watch.take(all), moment);
+        if !self.is_open() {
+            if self.admission.is_starting && window.init != Evidence::PROBE {
+                self.probed.1 =
+                    vec!["modules counted nothing, since they wait for MPI_Init to return".into()];
+            }
+            self.watch = None;
+        }
+    }
+
+    /// The time so far of the threads that count, by the kernel's counters alone.
+    fn counted(&self) -> Split {
+        let mut rank = record::Rank::default();
+        rank.window.elapsed_ns = self.elapsed();
+        timed::install(self.threads(), &mut rank);
+        Times::of_threads(&rank).split
+    }
+
+    fn keep_ended(&mut self, timed: Timed) {
         let main = Some(self.identity().pid);
-        let is_like = |other: &&mut record::Thread| {
-            other.role == thread.role && ![other.tid, thread.tid].contains(&main)
+        let kind = |it: &Timed| (it.thread.role, it.left_early, it.parallel.inside.is_zero());
+        let is_like = |other: &&mut Timed| {
+            kind(other) == kind(&timed) && ![other.thread.tid, timed.thread.tid].contains(&main)
         };
         match self.ended.iter_mut().skip(MAX_ENDED_THREADS).find(is_like) {
-            Some(others) => others.absorb(thread),
-            None => self.ended.push(thread),
+            Some(others) => others.absorb(timed),
+            None => self.ended.push(timed),
         }
+    }
+
+    /// The threads that have had time in the window, the first one first.
+    fn threads(&self) -> Vec<Timed> {
+        let all = self.live.iter().chain(&self.ended);
+        let mut threads: Vec<_> =
+            all.filter(|it| !it.thread.total().total().is_zero()).cloned().collect();
+        let main = Some(self.identity().pid);
+        threads.sort_by_key(|Timed { thread, .. }| {
+            (thread.tid != main, thread.tid.is_none(), thread.tid)
+        });
+        // Some thread called Init, even if none was seen to.
+        if threads.iter().all(|it| it.thread.role != Role::Caller)
+            && let Some(first) = threads.first_mut()
+        {
+            first.thread.role = Role::Caller;
+        }
+        threads
     }
 
     /// The process as a rank in a record.
@@ -193,16 +266,6 @@ impl Member {
         let (start, end) =
             (edge(window.init), if window.is_open() { Edge::Open } else { edge(window.finalize) });
         let estimated = [start, end].into_iter().filter(|edge| *edge == Edge::Estimated).count();
-        let threads =
-            self.live.iter().chain(&self.ended).filter(|it| it.total().total() != Nanos::ZERO);
-        let mut threads: Vec<_> = threads.cloned().collect();
-        threads.sort_by_key(|it| (it.tid != Some(identity.pid), it.tid.is_none(), it.tid));
-        // Some thread called Init, even if none was seen to.
-        if threads.iter().all(|thread| thread.role != Role::Caller)
-            && let Some(first) = threads.first_mut()
-        {
-            first.role = Role::Caller;
-        }
         let mut rank = record::Rank {
             rank: identity.seat.rank,
             host: node.host.clone(),
@@ -222,11 +285,14 @@ impl Member {
                 .map(|_| Probes { cost_ns: self.probe_time.into_iter().sum(), by_library: false }),
             open_mp: self.admission.open_mp,
             steering: self.steering.clone(),
-            problems: self.problems.iter().cloned().collect(),
-            threads,
+            problems: self.problems.iter().chain(&self.probed.1).cloned().collect(),
+            modules: self.probed.0.clone(),
             ..record::Rank::default()
         };
-        self.exact.iter().for_each(|sheet| sheets::apply(sheet, &mut rank));
+        let mut threads = self.threads();
+        self.exact.iter().for_each(|sheet| sheets::apply(sheet, &mut rank, &mut threads));
+        rank.timeline = self.timeline.spells(self.elapsed(), self.counted());
+        timed::install(threads, &mut rank);
         rank
     }
 }

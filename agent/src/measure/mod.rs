@@ -4,11 +4,15 @@
 mod cfi;
 mod estimate;
 pub mod follow;
+pub mod layers;
 mod layout;
 pub mod ledger;
 pub mod member;
 mod probes;
 pub mod rate;
 pub mod sheets;
+mod team;
+mod timed;
+mod timeline;
 pub mod workshop;
 pub mod worlds;

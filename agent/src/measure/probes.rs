@@ -17,7 +17,7 @@ use ballast_common::{activity::Activity, units::Pid};
 use procfs::process::Process;
 use std::{
     collections::{BTreeSet, HashSet},
-    os::fd::AsFd,
+    os::fd::{AsFd, BorrowedFd},
     sync::Arc,
 };
 
@@ -27,8 +27,7 @@ const MAX_RETURN_SITES: usize = 256;
 const MAX_FILES: usize = 16;
 
 pub(super) struct Probes {
-    prober: Arc<Prober>,
-    process: Arc<Process>,
+    pub(super) fitter: Fitter,
     every_call: bool,
     probed: HashSet<ImageKey>,
     return_sites: HashSet<u64>,
@@ -38,7 +37,13 @@ pub(super) struct Probes {
 impl Probes {
     pub(super) fn new(prober: Arc<Prober>, process: Arc<Process>) -> Self {
         let (probed, return_sites, attachments) = Default::default();
-        Self { prober, process, every_call: false, probed, return_sites, attachments }
+        Self {
+            fitter: Fitter { prober, process },
+            every_call: false,
+            probed,
+            return_sites,
+            attachments,
+        }
     }
 
     /// Probes every call from now on. If that fails, none is probed.
@@ -59,7 +64,7 @@ impl Probes {
                 continue;
             }
             // All code is read before any of it gets a breakpoint.
-            let source = files::reopen(&self.process, *key, &mapping.addresses)?;
+            let source = files::reopen(&self.fitter.process, *key, &mapping.addresses)?;
             let code = Code::new(image, &source)?;
             let mut sites = vec![
                 (Probe::InitReturns, code.init_exits()?),
@@ -69,9 +74,10 @@ impl Probes {
                 let calls = code.call_sites()?;
                 sites.extend([(Probe::CallEnds, calls.exits), (Probe::CallBegins, calls.entries)]);
             }
-            sites
-                .iter()
-                .try_for_each(|(probe, addresses)| self.attach(*probe, mapping, addresses))?;
+            for (probe, addresses) in sites {
+                let program = self.fitter.prober.prepare(probe)?;
+                self.attachments.extend(self.fitter.in_file(program, mapping, &addresses)?);
+            }
         }
         Ok(())
     }
@@ -81,27 +87,51 @@ impl Probes {
         if self.return_sites.len() >= MAX_RETURN_SITES || !self.return_sites.insert(address) {
             return Ok(());
         }
-        let mapping =
-            mappings.iter().find(|it| it.addresses.contains(&address)).context("not code")?;
-        let Backing::Image { key, image, bias } = &mapping.backing else { return Ok(()) };
-        let (source, site) =
-            (files::reopen(&self.process, *key, &mapping.addresses)?, address.wrapping_sub(*bias));
-        if Code::new(image, &source)?.can_probe(site) {
-            self.attach(Probe::CallEnds, mapping, &[site].into())?;
-        }
+        let program = self.fitter.prober.prepare(Probe::CallEnds)?;
+        self.attachments.extend(self.fitter.at_address(program, address, mappings)?);
         Ok(())
     }
+}
 
-    fn attach(&mut self, probe: Probe, mapping: &Mapping, addresses: &BTreeSet<u64>) -> Result<()> {
+/// Attaches uprobe programs in one process.
+#[derive(Clone)]
+pub(super) struct Fitter {
+    pub(super) prober: Arc<Prober>,
+    pub(super) process: Arc<Process>,
+}
+
+impl Fitter {
+    /// At `addresses`, as the mapping's file numbers them.
+    pub(super) fn in_file(
+        &self,
+        program: BorrowedFd,
+        mapping: &Mapping,
+        addresses: &BTreeSet<u64>,
+    ) -> Result<Option<Attachment>> {
         let geometry = &mapping.image().context("not a file")?.geometry;
         let offsets: Vec<_> = addresses.iter().filter_map(|&it| geometry.offset(it)).collect();
-        if !offsets.is_empty() {
-            let (file, pid) = (
-                files::handle(&self.process, &mapping.addresses)?,
-                self.process.pid.cast_unsigned(),
-            );
-            self.attachments.push(self.prober.attach(probe, file.as_fd(), &offsets, Pid(pid))?);
+        if offsets.is_empty() {
+            return Ok(None);
         }
-        Ok(())
+        let file = files::handle(&self.process, &mapping.addresses)?;
+        self.prober
+            .attach(program, file.as_fd(), &offsets, Pid(self.process.pid.cast_unsigned()))
+            .map(Some)
+    }
+
+    /// At an `address` in the process, if the instruction there can take a probe.
+    pub(super) fn at_address(
+        &self,
+        program: BorrowedFd,
+        address: u64,
+        mappings: &[Mapping],
+    ) -> Result<Option<Attachment>> {
+        let mapping =
+            mappings.iter().find(|it| it.addresses.contains(&address)).context("not code")?;
+        let Backing::Image { key, image, bias } = &mapping.backing else { return Ok(None) };
+        let (source, site) =
+            (files::reopen(&self.process, *key, &mapping.addresses)?, address.wrapping_sub(*bias));
+        let can_probe = Code::new(image, &source)?.can_probe(site);
+        self.in_file(program, mapping, &can_probe.then_some(site).into_iter().collect())
     }
 }

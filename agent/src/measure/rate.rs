@@ -37,9 +37,9 @@ pub fn plan<'a>(
     for members in worlds.into_values() {
         let (mut cpus, mut busy, mut size) = (CpuSet::default(), 0, members.len() as u64);
         for member in &members {
-            let used: CpuSet = member.live.iter().flat_map(|thread| thread.cpus.iter()).collect();
+            let used: CpuSet = member.live().flat_map(|thread| thread.cpus.iter()).collect();
             let threads =
-                member.live.iter().filter(|it| it.on_cpu.total().share_of(member.elapsed()) > BUSY);
+                member.live().filter(|it| it.on_cpu.total().share_of(member.elapsed()) > BUSY);
             busy += threads.count().min(used.len()).max(1) as u64;
             size = size.max(member.identity().seat.size.unwrap_or(0).into());
             cpus.extend(used.iter().chain(member.identity().first_cpus.iter()));

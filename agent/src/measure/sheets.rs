@@ -1,6 +1,7 @@
 //! The exact times that the DLB library takes inside a rank. They replace what samples said of the
 //! same threads, or make a whole record where there are no kernel programs.
 
+use super::timed::{self, Timed};
 use crate::record::{
     Edge, FunctionTime, Probes, Rank, Record, Region, Role, Thread, Window, World,
 };
@@ -16,14 +17,14 @@ use std::{ffi::OsStr, fs, path::Path};
 const SKEW: Nanos = Nanos::millis(5000);
 
 /// Gives `thread` the MPI time of `exact`, and keeps its time in each state.
-fn overwrite(thread: &mut Thread, exact: &ThreadTimes) {
+fn overwrite(Timed { thread, functions, .. }: &mut Timed, exact: &ThreadTimes) {
     let whole: Nanos = exact.functions.iter().map(|it| it.1).sum();
     let mut mpi = whole.min(thread.total().total());
     let scale = if mpi < whole { mpi.share_of(whole) } else { 1.0 };
     let time = |(name, time, calls): &(String, Nanos, u64)| {
         (name.clone(), FunctionTime { time_ns: time.scaled(scale), calls: Some(*calls) })
     };
-    thread.functions = exact.functions.iter().map(time).collect();
+    *functions = exact.functions.iter().map(time).collect();
     // The kernel saw each pause begin, so its word on those stands as far as it can.
     let mut states = [&mut thread.sleeping, &mut thread.runnable, &mut thread.on_cpu];
     let mut shares = [states[0].mpi_ns, states[1].mpi_ns, states[2].total()].map(|most| {
@@ -34,14 +35,13 @@ fn overwrite(thread: &mut Thread, exact: &ThreadTimes) {
     for (state, share) in states.iter_mut().zip(&mut shares) {
         let more = mpi.min(state.total() - *share);
         (*share, mpi) = (*share + more, mpi - more);
-        **state =
-            Split { mpi_ns: *share, useful_ns: state.total() - *share, unknown_ns: Nanos::ZERO };
+        **state = state.corrected(*share, Nanos::ZERO);
     }
     (thread.role, thread.mpi_error_ns) = (Role::Caller, Nanos::ZERO);
 }
 
-/// Adds a sheet's regions to its rank, and its times if they cover the same part of the rank's life.
-pub fn apply(sheet: &Copy, rank: &mut Rank) {
+/// Adds a sheet's regions to its rank, and its times to the `threads` if they cover the same part of the rank's life.
+pub(super) fn apply(sheet: &Copy, rank: &mut Rank, threads: &mut [Timed]) {
     let regions = sheet.regions.iter().skip(1).filter(|(_, times)| times.elapsed_ns != Nanos::ZERO);
     rank.regions =
         regions.map(|(name, times)| Region { name: name.clone(), times: *times }).collect();
@@ -58,15 +58,15 @@ pub fn apply(sheet: &Copy, rank: &mut Rank) {
     };
     let exact = sheet.threads.iter().filter_map(|it| Some((own(&it)?, it))).collect_vec();
     let (mut calls, mut is_whole) = (0_u64, sheet.lost_threads == 0);
-    for thread in &mut rank.threads {
+    for timed in threads {
         match exact.iter().find(|(tid, it)| {
-            Some(*tid) == thread.tid && (!it.functions.is_empty() || *tid == rank.pid)
+            Some(*tid) == timed.thread.tid && (!it.functions.is_empty() || *tid == rank.pid)
         }) {
             Some((_, exact)) => {
-                overwrite(thread, exact);
+                overwrite(timed, exact);
                 calls = exact.functions.iter().fold(calls, |sum, it| sum.saturating_add(it.2));
             }
-            None => is_whole &= thread.role != Role::Caller,
+            None => is_whole &= timed.thread.role != Role::Caller,
         }
     }
     let earlier = rank.probes.map(|it| it.cost_ns).unwrap_or_default();
@@ -81,7 +81,8 @@ fn rank(sheet: &Copy) -> Option<((String, u32), Rank)> {
     let ((number, size), [host, program, launch]) = (sheet.seat?, sheet.names.clone());
     let thread = |it: &ThreadTimes| {
         let on_cpu = Split { useful_ns: it.life.min(sheet.elapsed), ..Split::default() };
-        Thread { tid: Some(it.tid), count: 1, on_cpu, ..Thread::default() }
+        let thread = Thread { tid: Some(it.tid), count: 1, on_cpu, ..Thread::default() };
+        Timed { thread, ..Timed::default() }
     };
     let end = if sheet.is_finalized { Edge::Exact } else { Edge::Missed };
     let lost = format!("{} threads that call MPI were not timed", sheet.lost_threads);
@@ -99,12 +100,13 @@ fn rank(sheet: &Copy) -> Option<((String, u32), Rank)> {
         },
         is_wall_only: true,
         problems: (sheet.lost_threads > 0).then_some(lost).into_iter().collect(),
-        threads: threads.clone().map(thread).collect(),
         ..Rank::default()
     };
-    apply(sheet, &mut rank);
+    let mut timed = threads.clone().map(thread).collect_vec();
+    apply(sheet, &mut rank, &mut timed);
     // Threads that shared a lane have no id to be found by.
-    rank.threads.iter_mut().zip(threads).for_each(|(thread, exact)| overwrite(thread, exact));
+    timed.iter_mut().zip(threads).for_each(|(thread, exact)| overwrite(thread, exact));
+    timed::install(timed, &mut rank);
     Some(((launch, size), rank))
 }
 
@@ -158,6 +160,7 @@ mod tests {
             useful_ns: Nanos(useful),
             mpi_ns: Nanos(mpi),
             unknown_ns: Nanos(unknown),
+            ..Split::default()
         };
         let sampled = Thread {
             on_cpu: state(30, 20, 10),
@@ -168,14 +171,15 @@ mod tests {
         for (exact, expected) in
             [(5, [0, 0, 5]), (50, [36, 4, 10]), (90, [60, 4, 26]), (u64::MAX, [60, 10, 30])]
         {
-            let mut thread = sampled.clone();
+            let mut timed = Timed { thread: sampled.clone(), ..Timed::default() };
             overwrite(
-                &mut thread,
+                &mut timed,
                 &ThreadTimes {
                     functions: vec![("MPI_Recv".into(), Nanos(exact), 1)],
                     ..ThreadTimes::default()
                 },
             );
+            let Timed { thread, functions, .. } = timed;
             assert_eq!(
                 [thread.on_cpu, thread.runnable, thread.sleeping].map(|it| it.mpi_ns.0),
                 expected
@@ -184,7 +188,7 @@ mod tests {
                 (thread.total().total(), thread.total().unknown_ns),
                 (Nanos(100), Nanos::ZERO)
             );
-            assert_eq!(thread.functions["MPI_Recv"].time_ns, thread.total().mpi_ns);
+            assert_eq!(functions["MPI_Recv"].time_ns, thread.total().mpi_ns);
         }
     }
 }

@@ -1,9 +1,10 @@
 //! What all followers share: the files that have been read, the kernel's tables, and the policy.
 
-use super::layout::Tables;
+use super::{layers::Bench, layout::Tables};
 use crate::{
-    discover::{identity::Identity, library::Library, memo::Memo},
+    discover::{identity::Identity, library::Library, memo::Memo, selection::Selection},
     kernel::{
+        layers::Recipe,
         maps::Maps,
         probe_cost::{self, ProbeCost},
         uprobes::{Attachment, Prober},
@@ -21,6 +22,8 @@ use std::{
 pub struct Treatment {
     /// Whether every call is probed.
     pub exact: bool,
+    /// The modules whose calls are.
+    pub modules: Selection,
     /// Whether it is kept still until it is set up.
     pub holds: bool,
     /// Why calls are not probed, if that was asked for.
@@ -49,14 +52,22 @@ pub struct Workshop {
     /// Each adopted process holds a reference to its user's.
     shares: Mutex<HashMap<u32, Arc<()>>>,
     probe_cost: Memo<(), ProbeCost>,
+    recipe: Arc<Recipe>,
+    bench: Memo<(), Bench>,
     /// Probes that are no longer wanted.
     pub retired: Mutex<Vec<Attachment>>,
 }
 
 impl Workshop {
     /// A workshop that has read nothing yet.
-    pub fn new(maps: Arc<Maps>, prober: Arc<Prober>, policy: Policy, herald: Herald) -> Self {
-        let (library, shares, probe_cost, retired) = Default::default();
+    pub fn new(
+        maps: Arc<Maps>,
+        prober: Arc<Prober>,
+        recipe: Arc<Recipe>,
+        policy: Policy,
+        herald: Herald,
+    ) -> Self {
+        let (library, shares, probe_cost, bench, retired) = Default::default();
         Self {
             library,
             tables: Arc::new(Tables::new(Arc::clone(&maps))),
@@ -66,6 +77,8 @@ impl Workshop {
             herald,
             shares,
             probe_cost,
+            recipe,
+            bench,
             retired,
         }
     }
@@ -93,8 +106,14 @@ impl Workshop {
         self.probe_cost.get_or_make((), measure).map(|cost| *cost)
     }
 
+    /// What modules need. The first caller loads it.
+    pub fn bench(&self) -> Result<Arc<Bench>> {
+        self.bench.get_or_make((), || self.recipe.load().map(Bench::new))
+    }
+
     /// Drops the files and tables that no process uses.
     pub fn forget_unused(&self) {
+        self.bench.forget_unused();
         self.tables.forget_unused();
         self.library.images.forget_unused();
     }

@@ -1,6 +1,6 @@
 //! Records with known answers, for tests.
 
-use super::{FunctionTime, Rank, Record, Thread, Window, World};
+use super::{FunctionTime, Modules, Rank, Record, Thread, Window, World};
 use ballast_common::{
     activity::Split,
     units::{Cpu, Nanos, Pid, RankId},
@@ -19,10 +19,15 @@ pub(crate) fn job(nodes: &[&[u64]]) -> Record {
             name: "app".into(),
             cpus: [Cpu(number % 1024)].into_iter().collect(),
             on_cpu: Split { useful_ns: seconds(useful), mpi_ns, ..Split::default() },
-            functions: [("MPI_Wait".into(), FunctionTime { time_ns: mpi_ns, calls: None })].into(),
             ..Thread::default()
         };
+        let mut modules = Modules::default();
+        modules.add_mpi_functions([(
+            "MPI_Wait".into(),
+            FunctionTime { time_ns: mpi_ns, calls: None },
+        )]);
         Rank {
+            modules,
             rank: RankId(number),
             host: format!("node{node}"),
             pid: Pid(1000 + number),

@@ -107,7 +107,12 @@ pub(super) fn times(rank: &Rank, inside: f64) -> Option<Times> {
     let unknown_ns = ran.unknown_ns.min(owned - useful_ns);
     let lent_ns = lending.lent_ns.max(hosted) + lending.lent_to_jobs_ns;
     Some(Times {
-        split: Split { useful_ns, mpi_ns: owned - useful_ns - unknown_ns, unknown_ns },
+        split: Split {
+            useful_ns,
+            mpi_ns: owned - useful_ns - unknown_ns,
+            unknown_ns,
+            ..Split::default()
+        },
         // A thread that is never seen in MPI is no caller, so only callers are in doubt.
         error_ns: combined_error(
             threads().filter(|it| it.role == Role::Caller).map(|it| it.mpi_error_ns),

@@ -83,6 +83,12 @@ fn join(mut earlier: Rank, later: Rank) -> Rank {
     if earlier.window.is_finalized() {
         return earlier;
     }
+    let length_ns = later.window.start_unix_ns - earlier.window.end_unix_ns();
+    if !earlier.timeline.is_empty() {
+        earlier.timeline.push(super::Spell { length_ns, useful_percent: None });
+        earlier.timeline.extend(later.timeline);
+    }
+    earlier.modules.append(later.modules);
     let window = &mut earlier.window;
     window.gap_ns += later.window.start_unix_ns - window.end_unix_ns() + later.window.gap_ns;
     window.elapsed_ns += later.window.elapsed_ns;
@@ -108,7 +114,8 @@ fn join(mut earlier: Rank, later: Rank) -> Rank {
             Some(known) => {
                 let (tid, role, last_cpu) =
                     (thread.tid, known.role.min(thread.role), thread.last_cpu);
-                known.absorb(thread);
+                known.is_in_team |= thread.is_in_team;
+                known.absorb(&thread);
                 (known.tid, known.count, known.role, known.last_cpu) = (tid, 1, role, last_cpu);
             }
             None => earlier.threads.push(thread),

@@ -3,14 +3,18 @@
 
 mod estimate;
 pub mod file;
+pub mod hybrid;
+pub mod layers;
 pub mod lent;
 pub mod merge;
+pub mod modules;
 pub mod regions;
 pub mod store;
 pub mod summary;
 
 pub use estimate::{Estimate, Z};
 pub use lent::{KernelLending, Lending};
+pub use modules::Modules;
 
 use crate::cpus::CpuSet;
 use ballast_common::{
@@ -157,6 +161,11 @@ pub struct Rank {
     /// The regions that it has named through that library.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub regions: Vec<Region>,
+    /// What the modules that it used have measured.
+    pub modules: Modules,
+    /// Its window, in up to 64 spells. Empty where it was not read as it ran.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub timeline: Vec<Spell>,
     /// Why its figures are worse than they could be.
     pub problems: Vec<String>,
     /// Its threads, the first one first.
@@ -173,6 +182,15 @@ impl Rank {
     pub fn borrowed_ns(&self) -> Nanos {
         self.threads.iter().map(|thread| thread.borrowed_ns).sum()
     }
+}
+
+/// A stretch of a rank's window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spell {
+    /// How long it was.
+    pub length_ns: Nanos,
+    /// The useful part of it, unless most of it is unknown.
+    pub useful_percent: Option<u8>,
 }
 
 /// One rank's time in a region.
@@ -263,7 +281,7 @@ pub struct Probes {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// It calls MPI. Efficiencies are made of these threads.
+    /// It calls MPI.
     #[default]
     Caller,
     /// It runs the application's code, and was not seen to call MPI.
@@ -285,6 +303,9 @@ pub struct Thread {
     pub name: String,
     /// What it is for.
     pub role: Role,
+    /// Whether it is a worker of the rank's OpenMP team.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_in_team: bool,
     /// The CPUs that it ran on.
     pub cpus: CpuSet,
     /// The CPU that it was last on, unless it has ended.
@@ -296,20 +317,18 @@ pub struct Thread {
     /// Time blocked.
     pub sleeping: Split,
     /// Of its time on a CPU, the part on CPUs that other ranks lent.
-    #[serde(default, skip_serializing_if = "is_zero")]
+    #[serde(default, skip_serializing_if = "Nanos::is_zero")]
     pub borrowed_ns: Nanos,
     /// The sampling error of its MPI time, and so of its useful time, at 99% confidence.
     pub mpi_error_ns: Nanos,
-    /// Its MPI time by function.
-    pub functions: BTreeMap<String, FunctionTime>,
-}
-
-#[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
-fn is_zero(time: &Nanos) -> bool {
-    *time == Nanos::ZERO
 }
 
 impl Thread {
+    /// Whether efficiencies are made of its time.
+    pub fn counts(&self) -> bool {
+        self.role == Role::Caller || self.is_in_team
+    }
+
     /// Its time in all three states.
     pub fn total(&self) -> Split {
         self.on_cpu + self.runnable + self.sleeping
@@ -324,7 +343,7 @@ impl Thread {
     }
 
     /// Makes this stand for `other` too.
-    pub fn absorb(&mut self, other: Self) {
+    pub fn absorb(&mut self, other: &Self) {
         self.tid = None;
         self.count = self.count.saturating_add(other.count);
         self.cpus.extend(other.cpus.iter());
@@ -333,9 +352,6 @@ impl Thread {
         self.sleeping = self.sleeping + other.sleeping;
         self.borrowed_ns += other.borrowed_ns;
         self.mpi_error_ns = combined_error([self.mpi_error_ns, other.mpi_error_ns]);
-        for (name, time) in other.functions {
-            self.functions.entry(name).or_default().add(time);
-        }
     }
 }
 
@@ -345,7 +361,7 @@ pub fn combined_error(errors: impl IntoIterator<Item = Nanos>) -> Nanos {
 }
 
 /// Time in one MPI function.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct FunctionTime {
     /// The time, on and off the CPU.
     pub time_ns: Nanos,

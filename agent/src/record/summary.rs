@@ -1,18 +1,20 @@
 //! What follows from a record: TALP's times, and the POP efficiencies with their errors.
 //!
-//! As in TALP, times are wall-clock times of the threads that call MPI. Efficiencies are shares of
-//! the classified time, and their errors are wide enough for the unknown time to be of either kind.
+//! As in TALP, times are wall-clock times of the threads that call MPI and of their OpenMP teams.
+//! Efficiencies are shares of the classified time, and their errors are wide enough for the unknown time to be of either kind.
 
 use super::{
-    Edge, Estimate, FunctionTime, Rank, Record, Role, Thread, World, combined_error,
+    Edge, Estimate, FunctionTime, Modules, Rank, Record, Role, Thread, World, combined_error,
+    hybrid::{self, Hybrid, Idle},
     lent::{self, Shared},
+    modules::{Section, catalogue},
     regions::{self, RegionSummary},
 };
 use crate::cpus::{CpuSet, ranges};
 use crate::discover::names::Functions;
 use ballast_common::{
     activity::Split,
-    pop::{Load, Pop},
+    pop::Pop,
     units::{Nanos, RankId},
 };
 use itertools::Itertools;
@@ -22,14 +24,20 @@ use std::{
     ops::Add,
 };
 
-/// The time of some threads that call MPI.
+/// The time of some threads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Times {
-    /// Useful, MPI and unknown time.
+    /// What it went to.
     #[serde(flatten)]
     pub split: Split,
-    /// The error of the first two.
+    /// The error of the MPI time.
     pub error_ns: Nanos,
+    /// That of the time in OpenMP and GPU runtimes.
+    #[serde(skip_serializing_if = "Nanos::is_zero")]
+    pub runtime_error_ns: Nanos,
+    /// Present if there are OpenMP teams.
+    #[serde(flatten)]
+    pub idle: Option<Idle>,
     /// Absent where only the DLB library has measured, and under lending.
     #[serde(flatten)]
     pub off_cpu: Option<OffCpu>,
@@ -59,12 +67,26 @@ impl Add for OffCpu {
 }
 
 impl Times {
-    /// The useful share, if any time was classified.
-    pub fn efficiency(&self) -> Option<Estimate> {
-        let Split { useful_ns, mpi_ns, unknown_ns } = self.split;
-        let value = Load { useful: useful_ns, mpi: mpi_ns }.efficiency()?;
-        let error = self.error_ns + unknown_ns.scaled(value.max(1.0 - value));
+    /// Those of the threads of `rank` that count.
+    pub fn of_threads(rank: &Rank) -> Self {
+        hybrid::refine(rank.threads.iter().filter(|it| it.counts()).map(Self::from).sum(), rank)
+    }
+
+    fn share(&self, part: Nanos, error: Nanos) -> Option<Estimate> {
+        let whole = Some(self.split.classified()).filter(|it| *it != Nanos::ZERO)?;
+        let value = part.share_of(whole);
+        let error = error + self.split.unknown_ns.scaled(value.max(1.0 - value));
         Some(Estimate { value, error: error.share_of(self.split.total()).min(1.0) })
+    }
+
+    /// The share outside MPI, if any time was classified.
+    pub fn efficiency(&self) -> Option<Estimate> {
+        self.share(self.split.classified() - self.split.mpi_ns, self.error_ns)
+    }
+
+    /// The useful share, which OpenMP and GPU runtimes make smaller than that.
+    pub fn useful_share(&self) -> Option<Estimate> {
+        self.share(self.split.useful_ns, combined_error([self.error_ns, self.runtime_error_ns]))
     }
 }
 
@@ -77,7 +99,7 @@ impl From<&Thread> for Times {
                 preempted_ns: thread.runnable.total(),
                 asleep_ns: thread.sleeping.useful_ns,
             }),
-            shared: None,
+            ..Self::default()
         }
     }
 }
@@ -87,6 +109,8 @@ impl std::iter::Sum for Times {
         times.fold(Self::default(), |a, b| Self {
             split: a.split + b.split,
             error_ns: combined_error([a.error_ns, b.error_ns]),
+            runtime_error_ns: combined_error([a.runtime_error_ns, b.runtime_error_ns]),
+            idle: a.idle.into_iter().chain(b.idle).reduce(Add::add),
             off_cpu: a.off_cpu.into_iter().chain(b.off_cpu).reduce(Add::add),
             shared: a.shared.into_iter().chain(b.shared).reduce(Add::add),
         })
@@ -102,6 +126,13 @@ fn add_up<'a>(functions: impl Iterator<Item = (&'a str, FunctionTime)>) -> Funct
     sums
 }
 
+/// The sum of all modules but MPI's, whose times the summary has as `functions`.
+fn merged<'a>(sections: impl Iterator<Item = (&'a str, &'a Section)>) -> Modules {
+    let mut sum = Modules::default();
+    sections.filter(|it| it.0 != catalogue::MPI.name).for_each(|(name, it)| sum.add(name, it));
+    sum
+}
+
 /// One rank.
 #[derive(Clone, Debug, Serialize)]
 pub struct RankSummary<'a> {
@@ -112,7 +143,7 @@ pub struct RankSummary<'a> {
     pub rank: RankId,
     /// Its window, up to the last rank's call of Finalize.
     pub elapsed_ns: Nanos,
-    /// How many of its threads call MPI, on average over the window.
+    /// How many of its threads count, on average over the window.
     #[serde(skip)]
     pub callers: f64,
     /// Those threads' time.
@@ -128,17 +159,14 @@ impl<'a> RankSummary<'a> {
     /// rank this one ended. For `inside`, see [`lent::times`].
     fn of(record: &'a Rank, lead: Nanos, inside: f64) -> Self {
         let window = record.window;
-        let callers = || record.threads.iter().filter(|thread| thread.role == Role::Caller);
-        let mut times =
-            lent::times(record, inside).unwrap_or_else(|| callers().map(Times::from).sum());
+        let mut times = lent::times(record, inside).unwrap_or_else(|| Times::of_threads(record));
         times.off_cpu.take_if(|_| record.is_wall_only);
         let count = times.split.total().share_of(window.elapsed_ns);
         let wait = if window.is_finalized() { lead } else { Nanos::ZERO };
         let barrier = FunctionTime { time_ns: wait.scaled(count), calls: None };
         times.split.mpi_ns += barrier.time_ns;
         times.error_ns += window.error_ns;
-        let functions =
-            callers().flat_map(|it| &it.functions).map(|(name, time)| (name.as_str(), *time));
+        let functions = record.modules.mpi_functions();
         let functions = add_up(
             functions.chain((wait != Nanos::ZERO).then_some((Functions::FINALIZE, barrier))),
         );
@@ -189,14 +217,21 @@ impl<'a> RankSummary<'a> {
 pub struct Figures<'a> {
     /// The longest window of any rank; for several worlds, the time in which any ran.
     pub elapsed_ns: Nanos,
-    /// The time of all threads that call MPI.
+    /// The time of all threads that count.
     #[serde(flatten)]
     pub times: Times,
     /// The hierarchy; absent if more than half of the time is unknown.
     pub efficiency: Option<Pop<Estimate>>,
+    /// Present with it, if OpenMP or a GPU runtime took time. Parallel efficiency is then lower
+    /// than the product of MPI's two factors.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hybrid: Option<Hybrid>,
     /// MPI time by function.
     pub functions: FunctionTimes<'a>,
-    /// The useful shares of the busiest node and of the busiest rank.
+    /// The other modules, merged across ranks.
+    #[serde(skip_serializing_if = "Modules::is_empty")]
+    pub modules: Modules,
+    /// The shares outside MPI of the busiest node and of the busiest rank.
     #[serde(skip)]
     pub busiest: [Estimate; 2],
 }
@@ -207,15 +242,19 @@ impl<'a> Figures<'a> {
         times: Times,
         busiest: [Estimate; 2],
         functions: FunctionTimes<'a>,
+        modules: Modules,
     ) -> Self {
         let whole = times
             .efficiency()
             .filter(|_| times.split.unknown_ns.share_of(times.split.total()) <= 0.5);
         let node = busiest[0].at_least(whole.unwrap_or_default());
         let busiest = [node, busiest[1].at_least(node)];
-        let efficiency =
-            whole.map(|whole| Pop::new(whole, busiest[0], busiest[1], Estimate::divided_by));
-        Self { elapsed_ns, times, efficiency, functions, busiest }
+        let efficiency = whole.zip(times.useful_share()).map(|(whole, useful)| Pop {
+            parallel_efficiency: useful,
+            ..Pop::new(whole, busiest[0], busiest[1], Estimate::divided_by)
+        });
+        let hybrid = whole.and_then(|whole| Hybrid::of(&times, whole));
+        Self { elapsed_ns, times, efficiency, hybrid, functions, modules, busiest }
     }
 }
 
@@ -264,6 +303,7 @@ impl<'a> WorldSummary<'a> {
             ranks.iter().map(|rank| rank.times).sum(),
             busiest,
             add_up(ranks.iter().flat_map(|rank| rank.functions.clone())),
+            merged(record.ranks.iter().flat_map(|rank| rank.modules.known())),
         );
         Self {
             record,
@@ -320,12 +360,13 @@ impl<'a> JobSummary<'a> {
         let figures = if let [only] = &worlds[..] {
             only.figures.clone()
         } else {
-            let classified = |times: &Times| times.split.useful_ns + times.split.mpi_ns;
             let times: Times = all().map(|it| it.times).sum();
             let mean = |which: usize| {
                 all().fold(Estimate::default(), |sum, it| {
-                    let (weight, part) =
-                        (classified(&it.times).share_of(classified(&times)), it.busiest[which]);
+                    let (weight, part) = (
+                        it.times.split.classified().share_of(times.split.classified()),
+                        it.busiest[which],
+                    );
                     Estimate {
                         value: sum.value + weight * part.value,
                         error: sum.error + weight * part.error,
@@ -336,7 +377,8 @@ impl<'a> JobSummary<'a> {
                 all().all(|it| it.times.efficiency().is_none_or(|whole| whole == it.busiest[0]));
             let node = times.efficiency().filter(|_| one_node_each).unwrap_or_else(|| mean(0));
             let functions = add_up(all().flat_map(|it| it.functions.clone()));
-            Figures::new(any_running(&worlds), times, [node, mean(1)], functions)
+            let modules = merged(all().flat_map(|it| it.modules.known()));
+            Figures::new(any_running(&worlds), times, [node, mean(1)], functions, modules)
         };
         Self { record, figures, worlds }
     }

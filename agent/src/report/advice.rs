@@ -1,17 +1,22 @@
 //! What to do about the figures: the two largest causes of lost time, a sentence each.
 
-use super::words::{count, percent, plain, who};
+use super::words::{bytes, count, percent, plain, who};
 use crate::cpus::CpuSet;
 use crate::record::{
-    Role,
+    Role, layers,
+    modules::catalogue::IO_LAYERS,
     summary::{JobSummary, RankSummary, WorldSummary},
 };
+use ballast_common::units::Nanos;
 use itertools::Itertools;
 
 /// A cause that costs less than this share of the time is not worth a sentence.
 const NOTABLE: f64 = 0.1;
 /// A thread is busy if it wants a CPU for this share of the window.
 const BUSY: f64 = 0.25;
+
+/// Below this many bytes, a call costs more than its data.
+const SMALL_ACCESS: u64 = 64 << 10;
 
 /// The share of time that a cause costs, and what to say.
 type Cause = (f64, String);
@@ -29,7 +34,8 @@ pub(super) fn advice(job: &JobSummary) -> Vec<String> {
     if let Some((_, sentence)) = crowding(world).filter(|(loss, _)| *loss > NOTABLE) {
         return vec![sentence];
     }
-    let causes = [imbalance(world), communication(world), sleep(world)].into_iter().flatten();
+    let causes = [imbalance(world), communication(world), files(world).or_else(|| sleep(world))];
+    let causes = causes.into_iter().flatten().chain(hybrid(world));
     let causes = causes.filter(|(loss, _)| *loss > NOTABLE).sorted_by(|a, b| b.0.total_cmp(&a.0));
     let mut sentences: Vec<_> = causes.map(|(_, sentence)| sentence).take(2).collect();
     let whole = world.figures.efficiency.map(|pop| pop.parallel_efficiency);
@@ -52,7 +58,7 @@ fn crowding(world: &WorldSummary) -> Option<Cause> {
         let threads = || {
             ranks.iter().flat_map(|it| &it.record.threads).filter(|it| it.role != Role::Progress)
         };
-        let waiting = threads().map(|it| it.runnable.total()).sum::<ballast_common::units::Nanos>();
+        let waiting = threads().map(|it| it.runnable.total()).sum::<Nanos>();
         waiting.share_of(waiting + threads().map(|it| it.on_cpu.total()).sum())
     };
     let (host, ranks) =
@@ -119,12 +125,60 @@ fn communication(world: &WorldSummary) -> Option<Cause> {
     Some((1.0 - busiest.value - busiest.error, sentence))
 }
 
+fn hybrid(world: &WorldSummary) -> Vec<Cause> {
+    let times = world.figures.times;
+    let idle = times.idle.unwrap_or_default();
+    let causes = [
+        (
+            idle.serial_ns,
+            "OpenMP threads idle for {} of the time while serial code runs: put more of it in parallel regions, or use more ranks with fewer threads.",
+        ),
+        (
+            idle.imbalance_ns,
+            "OpenMP threads wait for one another for {} of the time: share the loops more evenly, as with schedule(dynamic), or synchronise less often.",
+        ),
+        (
+            idle.scheduling_ns,
+            "OpenMP's runtime takes {} of the time: use larger chunks, tasks or regions.",
+        ),
+        (
+            times.split.offload_ns,
+            "Ranks spend {} of the time in a GPU runtime. That is no loss if the GPUs are busy meanwhile, which their own profiler shows.",
+        ),
+    ];
+    let cause = |(time, sentence): (Nanos, &str)| {
+        let share = |time: Nanos| time.share_of(times.split.total());
+        (share(time - times.runtime_error_ns), sentence.replace("{}", &percent(share(time))))
+    };
+    causes.map(cause).into()
+}
+
+fn files(world: &WorldSummary) -> Option<Cause> {
+    let (modules, whole) = (&world.figures.modules, world.figures.times.split.total());
+    let is_io = |name| IO_LAYERS.iter().any(|it| it.name == name);
+    let layers = layers::tree(modules).into_iter().filter(|it| is_io(it.name));
+    let share = layers.map(|it| it.own_ns).sum::<Nanos>().share_of(whole);
+    let lowest = &IO_LAYERS.iter().rev().find_map(|it| modules.get(it.name))?.totals;
+    let moved = lowest.get("bytes_read").saturating_add(lowest.get("bytes_written"));
+    let mean = moved.checked_div(lowest.get("reads").saturating_add(lowest.get("writes")));
+    let remedy = match mean {
+        Some(mean @ 1..SMALL_ACCESS) => {
+            format!(
+                "a read or write moves {} on average, so gather the data into larger ones",
+                bytes(mean)
+            )
+        }
+        _ => "write less or less often, or overlap it with the computation".into(),
+    };
+    Some((share, format!("File I/O takes {} of the time: {remedy}.", percent(share))))
+}
+
 fn sleep(world: &WorldSummary) -> Option<Cause> {
     let times = world.figures.times;
     let share = times.off_cpu?.asleep_ns.share_of(times.split.total());
     let sentence = format!(
-        "Ranks sleep outside MPI for {} of the time, which counts as useful above: look at file I/O, \
-         locks and waits for other threads.",
+        "Ranks sleep outside MPI for {} of the time, which counts as useful above: look at file I/O \
+         with --module io, and at locks and waits for other threads.",
         percent(share)
     );
     (share > 0.0).then_some((share, sentence))
@@ -134,7 +188,6 @@ fn sleep(world: &WorldSummary) -> Option<Cause> {
 mod tests {
     use super::*;
     use crate::record::{Record, examples::job};
-    use ballast_common::units::Nanos;
 
     fn said(record: &Record) -> String {
         advice(&JobSummary::of(record)).join(" ")

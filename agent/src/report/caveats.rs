@@ -4,6 +4,7 @@ use super::words::{count, percent, plain, time};
 use crate::cpus::{CpuSet, ranges};
 use crate::record::{
     Edge, Outcome, Role,
+    modules::catalogue::OPEN_MP,
     summary::{JobSummary, RankSummary},
 };
 use ballast_common::{event::Drops, units::Nanos};
@@ -47,8 +48,10 @@ pub(super) fn caveats(job: &JobSummary) -> Vec<String> {
     lines.extend(gap(job));
     lines.extend(unused_cpus(job));
     lines.extend(unknown(job));
+    lines.extend(team_in_mpi(job));
     lines.extend(workers(job).filter(|_| job.figures.times.shared.is_none()));
     lines.extend(probes(job));
+    lines.extend(super::layers::caveats(job));
     for problem in job.ranks().flat_map(|rank| &rank.record.problems).unique().take(3) {
         let ranks = which(job, |rank| rank.record.problems.contains(problem)).unwrap_or_default();
         lines.push(format!("In {ranks}, {}.", plain(problem, 300)));
@@ -159,9 +162,24 @@ fn unknown(job: &JobSummary) -> Option<String> {
     })
 }
 
+fn team_in_mpi(job: &JobSummary) -> Option<String> {
+    let waited = job.figures.modules.get(OPEN_MP.name)?.totals.time("mpi_wait_ns");
+    (job.figures.hybrid.is_some() && waited.share_of(job.figures.times.split.total()) >= 0.01).then(
+        || {
+            format!(
+                "The MPI time includes {} in which OpenMP threads waited for a call to return.",
+                time(waited)
+            )
+        },
+    )
+}
+
 fn workers(job: &JobSummary) -> Option<String> {
-    let workers =
-        || job.ranks().flat_map(|it| &it.record.threads).filter(|it| it.role == Role::Worker);
+    let workers = || {
+        job.ranks()
+            .flat_map(|it| &it.record.threads)
+            .filter(|it| it.role == Role::Worker && !it.is_in_team)
+    };
     let on_cpu: Nanos = workers().map(|thread| thread.on_cpu.total()).sum();
     let threads = workers().fold(0, |sum, it| u64::saturating_add(sum, it.count));
     let is_in_doubt = |it: &RankSummary| {
@@ -175,7 +193,7 @@ fn workers(job: &JobSummary) -> Option<String> {
     };
     (on_cpu.share_of(job.figures.times.split.total()) >= 0.01).then(|| {
         format!(
-            "As in TALP, the figures are those of the threads that call MPI. Beside them, {} used {} of CPU time.{doubt}",
+            "The figures are those of the threads that call MPI, and of OpenMP teams with a CPU for each thread. Beside them, {} used {} of CPU time.{doubt}",
             count(usize::try_from(threads).unwrap_or(usize::MAX), "worker thread"),
             time(on_cpu),
         )

@@ -1,18 +1,19 @@
-//! One table of a job: a row for the job, each world, rank and thread, and each rank's MPI functions.
-//! Times are in seconds. A cell that does not apply, or is not known, is empty.
+//! One table of a job: a row for the job, each world, rank and thread, each rank's MPI functions, and
+//! each counter of its other modules. Times are in seconds. A cell that does not apply, or is not known, is empty.
 
-use super::efficiencies;
+use super::{NODES, efficiencies};
 use crate::record::{
-    Role, Thread,
+    Thread,
+    modules::catalogue,
     summary::{Figures, JobSummary, RankSummary, Times},
 };
 use anyhow::Result;
-use ballast_common::{activity::Split, pop::Pop, units::Nanos};
+use ballast_common::{activity::Split, units::Nanos};
 use std::{collections::HashMap, io::Write};
 
 const COLUMNS: &str = "level world rank host pid tid name role cpus elapsed_s useful_s mpi_s unknown_s error_s \
                        on_cpu_s preempted_s sleeping_s asleep_outside_mpi_s calls window_start window_end ranks_not_covered \
-                       lent_s borrowed_s";
+                       lent_s borrowed_s open_mp_s offload_s module counter value";
 
 #[derive(Clone, Default)]
 struct Row(HashMap<String, String>);
@@ -41,7 +42,7 @@ impl Row {
     }
 
     fn times(self, times: Times) -> Self {
-        let Split { useful_ns, mpi_ns, unknown_ns } = times.split;
+        let Split { useful_ns, mpi_ns, unknown_ns, open_mp_ns, offload_ns } = times.split;
         let row = match (times.shared, times.off_cpu) {
             (Some(it), _) => {
                 self.seconds("lent_s", it.lent_ns).seconds("borrowed_s", it.borrowed_ns)
@@ -54,12 +55,14 @@ impl Row {
         row.seconds("useful_s", useful_ns)
             .seconds("mpi_s", mpi_ns)
             .seconds("unknown_s", unknown_ns)
+            .seconds("open_mp_s", open_mp_ns)
+            .seconds("offload_s", offload_ns)
             .seconds("error_s", times.error_ns)
     }
 
     fn figures(self, figures: &Figures) -> Self {
         let row = self.seconds("elapsed_s", figures.elapsed_ns).times(figures.times);
-        figures.efficiency.iter().flat_map(efficiencies).fold(row, |row, it| {
+        efficiencies(figures).iter().fold(row, |row, it| {
             row.with(it.column, format_args!("{:.4}", it.value.value))
                 .with(&format!("{}_error", it.column), format_args!("{:.4}", it.value.error))
         })
@@ -85,7 +88,7 @@ fn rank_rows(world: &Row, rank: &RankSummary) -> Vec<Row> {
     } else {
         place.with("rank", rank.rank).with("pid", record.pid)
     };
-    let callers = || record.threads.iter().filter(|thread| thread.role == Role::Caller);
+    let callers = || record.threads.iter().filter(|thread| thread.counts());
     let own = (place
         .clone()
         .with("level", record.group.map_or("rank", |_| "node"))
@@ -107,12 +110,29 @@ fn rank_rows(world: &Row, rank: &RankSummary) -> Vec<Row> {
             .seconds("mpi_s", it.time_ns)
             .calls(it.calls)
     });
-    [own].into_iter().chain(threads).chain(functions).collect()
+    let modules = record.modules.known().filter(|(name, _)| *name != catalogue::MPI.name);
+    let counters = modules.flat_map(|(module, section)| {
+        let rows = section.tables().into_iter().flat_map(|(level, table)| {
+            table.iter().map(move |(name, counters)| (level, name.as_str(), counters))
+        });
+        [("totals", "", &section.totals)].into_iter().chain(rows).flat_map(
+            |(table, name, counters)| {
+                let row = place
+                    .clone()
+                    .with("level", format_args!("module_{table}"))
+                    .text("module", module)
+                    .text("name", name);
+                counters.0.iter().map(move |(name, value)| {
+                    row.clone().text("counter", name).with("value", value)
+                })
+            },
+        )
+    });
+    [own].into_iter().chain(threads).chain(functions).chain(counters).collect()
 }
 
 pub(super) fn write(job: &JobSummary, out: impl Write) -> Result<()> {
-    let shares = efficiencies(&Pop::<()>::default())
-        .map(|it| [it.column.to_owned(), format!("{}_error", it.column)]);
+    let shares = NODES.map(|(.., column)| [column.to_owned(), format!("{column}_error")]);
     let columns: Vec<_> =
         COLUMNS.split_whitespace().map(str::to_owned).chain(shares.concat()).collect();
     let mut table = csv::Writer::from_writer(out);

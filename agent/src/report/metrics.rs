@@ -2,11 +2,12 @@
 //!
 //! A job has at most 50 series on a node: ten of its own, and ten for each of four worlds. Running
 //! worlds come first for three of those places. The rest are added up as one, each weighted by its time.
+//! A world with OpenMP teams or a GPU has more series, so such a job has fewer places.
 
 use super::series::{self as s, Series};
 use crate::record::{
     Edge, Record, combined_error,
-    summary::{JobSummary, WorldSummary},
+    summary::{JobSummary, Times, WorldSummary},
 };
 use anyhow::Result;
 use ballast_common::{event::Drops, units::Nanos};
@@ -18,11 +19,23 @@ use prometheus::{
 };
 use std::collections::{BTreeMap, HashMap};
 
-const NAMED_WORLDS: usize = 3;
+/// The series that a job has for its worlds, and those that a world of plain MPI takes.
+const WORLD_SERIES: [usize; 2] = [40, 10];
 /// So many of a job's regions get two series each, beyond the 50.
 const NAMED_REGIONS: usize = 8;
-const WORLD_COUNTERS: [Series; 7] =
-    [s::USEFUL, s::MPI, s::UNKNOWN, s::PREEMPTED, s::ASLEEP, s::LENT, s::BORROWED];
+const WORLD_COUNTERS: [Series; 11] = [
+    s::USEFUL,
+    s::MPI,
+    s::UNKNOWN,
+    s::PREEMPTED,
+    s::ASLEEP,
+    s::LENT,
+    s::BORROWED,
+    s::SERIAL,
+    s::IMBALANCE,
+    s::SCHEDULING,
+    s::OFFLOAD,
+];
 
 /// The agent's own state.
 #[derive(Default)]
@@ -53,6 +66,19 @@ struct Totals {
     ranks: usize,
 }
 
+/// The series that only a hybrid world has.
+fn hybrid_series(world: &WorldSummary) -> impl Iterator<Item = (Series, Nanos)> {
+    let Times { split, idle, .. } = world.figures.times;
+    let idle = idle.into_iter().flat_map(|it| {
+        [
+            (s::SERIAL, it.serial_ns),
+            (s::IMBALANCE, it.imbalance_ns),
+            (s::SCHEDULING, it.scheduling_ns),
+        ]
+    });
+    idle.chain((!split.offload_ns.is_zero()).then_some((s::OFFLOAD, split.offload_ns)))
+}
+
 impl Totals {
     fn of(world: &WorldSummary, with_ranks: bool) -> Self {
         let times = world.figures.times;
@@ -70,7 +96,11 @@ impl Totals {
             (s::MPI, times.split.mpi_ns),
             (s::UNKNOWN, times.split.unknown_ns),
         ];
-        split.into_iter().chain(details).for_each(|(series, time)| count(series, "", time));
+        split
+            .into_iter()
+            .chain(details)
+            .chain(hybrid_series(world))
+            .for_each(|(series, time)| count(series, "", time));
         count(
             s::CPU,
             "",
@@ -87,9 +117,10 @@ impl Totals {
             count(s::RANK_USEFUL, &rank.rank.to_string(), rank.times.split.useful_ns);
             count(s::RANK_MPI, &rank.rank.to_string(), rank.times.split.mpi_ns);
         }
-        let classified = times.split.useful_ns + times.split.mpi_ns;
+        let classified = times.split.classified();
         let busiest = classified.scaled(world.figures.busiest[1].value);
-        Self { counters, error: times.error_ns, busiest, classified, ranks: world.ranks.len() }
+        let error = combined_error([times.error_ns, times.runtime_error_ns]);
+        Self { counters, error, busiest, classified, ranks: world.ranks.len() }
     }
 
     fn add(&mut self, other: &Self) {
@@ -232,19 +263,20 @@ impl Job {
         let is_ending = worlds
             .iter()
             .any(|it| !is_running(it) && places.contains(&(&it.record.id, Shown::Named)));
-        let mut retired = Vec::new();
+        let more = worlds.iter().map(|it| hybrid_series(it).count()).max().unwrap_or(0);
+        let (mut retired, room) = (Vec::new(), WORLD_SERIES[0] / (WORLD_SERIES[1] + more) - 1);
         for world in
             worlds.iter().sorted_by_key(|it| (before.contains_key(&it.record.id), !is_running(it)))
         {
             let id = &world.record.id;
-            if !before.contains_key(id) && places.len() >= NAMED_WORLDS {
+            if !before.contains_key(id) && places.len() >= room {
                 let done = places.iter().position(|(_, shown)| *shown == Shown::Final);
                 retired.extend(done.map(|index| places.remove(index).0));
             }
             let (shown, earlier) = match before.remove(id) {
                 Some((_, earlier)) if retired.contains(&id) => (Shown::Retired, earlier),
                 Some(known) => known,
-                None if places.len() < NAMED_WORLDS => {
+                None if places.len() < room => {
                     places.push((id, Shown::Named));
                     (Shown::Named, Totals::default())
                 }
@@ -384,7 +416,7 @@ mod tests {
         record.worlds[0].id = format!("w{number}");
         let functions = ["MPI_Bcast", "MPI_Put", "MPI_File_open", "MPI_Comm_dup"]
             .map(|it| (it.into(), FunctionTime::default()));
-        record.worlds[0].ranks[0].threads[0].functions.extend(functions);
+        record.worlds[0].ranks[0].modules.add_mpi_functions(functions);
         record
     }
 

@@ -3,6 +3,7 @@
 mod advice;
 mod caveats;
 mod csv;
+mod layers;
 mod steering;
 mod talp;
 mod text;
@@ -14,9 +15,11 @@ pub mod prometheus;
 pub mod series;
 pub mod top;
 
-use crate::record::{self, Record, summary::JobSummary};
+use crate::record::{
+    self, Estimate, Record,
+    summary::{Figures, JobSummary},
+};
 use anyhow::Result;
-use ballast_common::pop::Pop;
 use std::{io::Write, path::Path};
 
 /// A kind of report.
@@ -57,22 +60,51 @@ impl Format {
 }
 
 /// One node of the POP hierarchy, as each format names it.
-struct Efficiency<T> {
-    value: T,
-    /// Its line in the text's tree.
+struct Efficiency {
+    value: Estimate,
+    depth: usize,
     label: &'static str,
     column: &'static str,
 }
 
-fn efficiencies<T: Copy>(pop: &Pop<T>) -> [Efficiency<T>; 5] {
-    [
-        (pop.parallel_efficiency, "Parallel efficiency", "parallel_efficiency"),
-        (pop.communication_efficiency, "├─ Communication efficiency", "communication_efficiency"),
-        (pop.load_balance, "└─ Load balance", "load_balance"),
-        (pop.load_balance_in, "   ├─ within nodes", "load_balance_in"),
-        (pop.load_balance_out, "   └─ across nodes", "load_balance_out"),
-    ]
-    .map(|(value, label, column)| Efficiency { value, label, column })
+/// Every node that a job can have, depth first. MPI's factors lie one deeper in a hybrid job.
+const NODES: [(usize, &str, &str); 11] = [
+    (0, "Parallel efficiency", "parallel_efficiency"),
+    (1, "MPI", "mpi_parallel_efficiency"),
+    (1, "Communication efficiency", "communication_efficiency"),
+    (1, "Load balance", "load_balance"),
+    (2, "within nodes", "load_balance_in"),
+    (2, "across nodes", "load_balance_out"),
+    (1, "OpenMP", "omp_parallel_efficiency"),
+    (2, "Serialisation", "omp_serialisation_efficiency"),
+    (2, "Load balance", "omp_load_balance"),
+    (2, "Scheduling", "omp_scheduling_efficiency"),
+    (1, "Offload efficiency", "offload_efficiency"),
+];
+
+/// The nodes that `figures` have.
+fn efficiencies(figures: &Figures) -> Vec<Efficiency> {
+    let Some(pop) = figures.efficiency else { return Vec::new() };
+    let (hybrid, open_mp) = (figures.hybrid, figures.hybrid.and_then(|it| it.open_mp));
+    let values = [
+        Some(pop.parallel_efficiency),
+        hybrid.map(|it| it.mpi_parallel_efficiency),
+        Some(pop.communication_efficiency),
+        Some(pop.load_balance),
+        Some(pop.load_balance_in),
+        Some(pop.load_balance_out),
+        open_mp.map(|it| it.parallel_efficiency),
+        open_mp.map(|it| it.serialisation_efficiency),
+        open_mp.map(|it| it.load_balance),
+        open_mp.map(|it| it.scheduling_efficiency),
+        hybrid.and_then(|it| it.offload_efficiency),
+    ];
+    let node =
+        |(index, (value, (depth, label, column))): (usize, (Option<Estimate>, (usize, _, _)))| {
+            let depth = depth + usize::from(hybrid.is_some() && (2..=5).contains(&index));
+            Some(Efficiency { value: value?, depth, label, column })
+        };
+    values.into_iter().zip(NODES).enumerate().filter_map(node).collect()
 }
 
 #[cfg(test)]

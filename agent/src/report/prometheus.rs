@@ -3,7 +3,11 @@
 
 use super::series::{self as s, Series};
 use crate::record::{
-    Edge, FunctionTime, Group, Lending, Rank, Record, Steering, Thread, Window, World,
+    Edge, FunctionTime, Group, Lending, Modules, Rank, Record, Steering, Thread, Window, World,
+    modules::{
+        Section,
+        catalogue::{GPU, OPEN_MP},
+    },
 };
 use anyhow::{Context, Result, bail, ensure};
 use ballast_common::{
@@ -131,8 +135,18 @@ fn record(samples: &[Sample]) -> Record {
 /// One node's ranks of one world. Kinds of call are known for the job, and are shared out by MPI time.
 fn node(world: &[&Sample], job: &[&Sample]) -> Rank {
     let time = |series| seconds(find(world, series));
-    let split =
-        Split { useful_ns: time(s::USEFUL), mpi_ns: time(s::MPI), unknown_ns: time(s::UNKNOWN) };
+    let idle = [
+        ("serial_ns", s::SERIAL),
+        ("imbalance_ns", s::IMBALANCE),
+        ("scheduling_ns", s::SCHEDULING),
+    ];
+    let split = Split {
+        useful_ns: time(s::USEFUL),
+        mpi_ns: time(s::MPI),
+        unknown_ns: time(s::UNKNOWN),
+        open_mp_ns: idle.iter().map(|it| time(it.1)).sum(),
+        offload_ns: time(s::OFFLOAD),
+    };
     let sleeping = Split { useful_ns: time(s::ASLEEP).min(split.useful_ns), ..Split::default() };
     let awake = Split { useful_ns: split.useful_ns - sleeping.useful_ns, ..split };
     let runnable = awake.scaled(time(s::PREEMPTED).share_of(awake.total()).min(1.0));
@@ -152,10 +166,19 @@ fn node(world: &[&Sample], job: &[&Sample]) -> Rank {
         runnable,
         sleeping,
         mpi_error_ns: time(s::ERROR),
-        functions: kinds.collect(),
         borrowed_ns: time(s::BORROWED),
         ..Thread::default()
     };
+
+    let mut modules = Modules::default();
+    modules.add_mpi_functions(kinds);
+    // The one thread stands for the teams too. The error is that of all kinds of time.
+    let team = idle.map(|(name, series)| (name, time(series).0));
+    let team = team.into_iter().chain(find(world, s::SERIAL).map(|_| ("threads", 1)));
+    let gpu = [("time_ns", split.offload_ns.0)];
+    for (name, totals) in [(OPEN_MP.name, team.collect()), (GPU.name, gpu.into_iter().collect())] {
+        modules.add(name, &Section { totals, ..Section::default() });
+    }
 
     let is_set = |series| find(job, series).is_some_and(|it| it > 0.0);
     let finalized = find(world, s::FINALIZED);
@@ -174,6 +197,7 @@ fn node(world: &[&Sample], job: &[&Sample]) -> Rank {
         window: Window { start_unix_ns, elapsed_ns, start, end, ..Window::default() },
         group: Some(Group { ranks, busiest: find(world, s::BUSIEST).unwrap_or(0.0) }),
         steering: lending.map(|_| Steering { lending, ..Steering::default() }),
+        modules,
         threads: vec![thread],
         ..Rank::default()
     }

@@ -3,7 +3,7 @@
 //! One world is the region `Global`; with more, `Global` is their sum and each is a region too. The
 //! program's own regions follow.
 
-use crate::record::summary::{Figures, JobSummary, RankSummary};
+use crate::record::summary::{self, Figures, JobSummary, RankSummary};
 use anyhow::{Result, ensure};
 use ballast_common::{
     pop::{Pop, balance},
@@ -11,7 +11,7 @@ use ballast_common::{
     talp::{self, Process, Region, Times, Whole},
 };
 use itertools::Itertools;
-use serde_json::json;
+use serde_json::{Value, json};
 use std::io::Write;
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "a small count")]
@@ -25,7 +25,36 @@ fn process(rank: &RankSummary, times: Times) -> Process {
         cpus,
         resets: 0,
         times,
+        hybrid: Vec::new(),
     }
+}
+
+/// The keys of the time in OpenMP and GPU runtimes.
+fn runtime_keys(times: &summary::Times) -> Vec<(&'static str, Value)> {
+    let idle = times.idle.unwrap_or_default();
+    let keys = [
+        ("ompSerializationTime", idle.serial_ns),
+        ("ompLoadImbalanceTime", idle.imbalance_ns),
+        ("ompSchedulingTime", idle.scheduling_ns),
+        ("gpuRuntimeTime", times.split.offload_ns),
+    ];
+    keys.map(|(key, time)| (key, time.0.into())).into()
+}
+
+/// Those, and the efficiencies that they change.
+fn hybrid_keys(figures: &Figures) -> Vec<(&'static str, Value)> {
+    let (hybrid, open_mp) = (figures.hybrid, figures.hybrid.and_then(|it| it.open_mp));
+    let shares = [
+        ("parallelEfficiency", figures.efficiency.map(|it| it.parallel_efficiency)),
+        ("ompParallelEfficiency", open_mp.map(|it| it.parallel_efficiency)),
+        ("ompSerializationEfficiency", open_mp.map(|it| it.serialisation_efficiency)),
+        ("ompLoadBalance", open_mp.map(|it| it.load_balance)),
+        ("ompSchedulingEfficiency", open_mp.map(|it| it.scheduling_efficiency)),
+        ("deviceOffloadEfficiency", hybrid.and_then(|it| it.offload_efficiency)),
+    ];
+    let shares =
+        shares.into_iter().filter_map(|(key, it)| Some((key, talp::rounded(it?.value).into())));
+    shares.chain(runtime_keys(&figures.times)).collect()
 }
 
 /// The region that spans the windows of `ranks`, whose efficiencies are the report's own.
@@ -34,25 +63,21 @@ fn whole_run(name: String, ranks: &[&RankSummary], figures: &Figures) -> Region 
         let (split, count) = (rank.times.split, rank.count() as u64);
         // TALP counts Init and Finalize too.
         let calls = rank.calls().unwrap_or(0).saturating_add(2);
-        process(
-            rank,
-            Times {
-                elapsed_ns: rank.elapsed_ns,
-                useful_ns: split.useful_ns,
-                mpi_ns: split.mpi_ns,
-                calls,
-                count,
-            },
-        )
+        let (elapsed_ns, useful_ns, mpi_ns) = (rank.elapsed_ns, split.useful_ns, split.mpi_ns);
+        let times = Times { elapsed_ns, useful_ns, mpi_ns, calls, count };
+        Process { hybrid: runtime_keys(&rank.times), ..process(rank, times) }
     };
     let mut region = Region::of(name, ranks.iter().map(whole).collect());
     let ([node, rank], times) = (
         figures.busiest.map(|it| it.value),
         Times { elapsed_ns: figures.elapsed_ns, ..region.whole.times },
     );
-    let efficiency =
-        figures.efficiency.map(|it| Pop::new(it.parallel_efficiency.value, node, rank, balance));
+    let efficiency = figures
+        .efficiency
+        .and(figures.times.efficiency())
+        .map(|it| Pop::new(it.value, node, rank, balance));
     region.whole = Whole { times, ranks: times.count, efficiency, ..region.whole };
+    region.hybrid = hybrid_keys(figures);
     region.has_calls = ranks.iter().all(|it| it.calls().is_some());
     let mut is_single = ranks.iter().map(|it| it.record.group.is_none());
     region.processes.retain(|_| is_single.next() == Some(true));
@@ -95,7 +120,6 @@ pub(super) fn write(job: &JobSummary, mut out: impl Write) -> Result<()> {
 mod tests {
     use super::*;
     use crate::record::examples::job;
-    use serde_json::Value;
 
     #[test]
     fn the_figures_follow_from_the_times_by_talps_formulas() {

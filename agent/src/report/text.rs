@@ -1,9 +1,10 @@
-//! The report for people: one screen, 80 columns wide, however large the job.
+//! The report for people: one screen, 80 columns wide, however large the job. Modules add to it.
 
 use super::{
+    Efficiency,
     advice::advice,
     caveats::caveats,
-    efficiencies, steering,
+    efficiencies, layers, steering,
     words::{count, percent, plain, time},
 };
 use crate::record::{
@@ -22,8 +23,8 @@ const MAX_WORLD_ROWS: usize = 6;
 const MAX_FUNCTION_ROWS: usize = 5;
 const MAX_REGION_ROWS: usize = 8;
 
-const BOLD: Style = Style::new().bold();
-const DIM: Style = Style::new().dimmed();
+pub(super) const BOLD: Style = Style::new().bold();
+pub(super) const DIM: Style = Style::new().dimmed();
 const GREEN: Style = AnsiColor::Green.on_default();
 const YELLOW: Style = AnsiColor::Yellow.on_default();
 const RED: Style = AnsiColor::Red.on_default();
@@ -46,16 +47,13 @@ pub(super) fn render(job: &JobSummary) -> String {
         heading.push(scope(job));
         let mut advice = paragraphs("Advice: ", advice(job));
         advice.extend(paragraphs("CPUs: ", steering::sentences(job)));
-        vec![
-            heading,
-            tree(&job.figures),
-            worlds(job),
-            ranks(job),
-            functions(&job.figures),
-            regions(job),
-            advice,
-            notes,
-        ]
+        let figures = &job.figures;
+        let tables = [heading, tree(figures), worlds(job), ranks(job), functions(figures)];
+        tables
+            .into_iter()
+            .chain(layers::blocks(figures))
+            .chain([regions(job), advice, notes])
+            .collect()
     };
     blocks
         .into_iter()
@@ -131,9 +129,10 @@ fn share(part: Option<Nanos>, times: &Times) -> String {
 }
 
 fn tree(figures: &Figures) -> Vec<String> {
-    let Some(pop) = &figures.efficiency else {
+    let nodes = efficiencies(figures);
+    if nodes.is_empty() {
         return vec!["No efficiencies: too little of the time could be classified.".into()];
-    };
+    }
     let Figures { times, .. } = figures;
     let [part, rest, last] = match times.shared {
         Some(shared) => [
@@ -147,18 +146,37 @@ fn tree(figures: &Figures) -> Vec<String> {
             ("Of all, preempted", times.off_cpu.map(|it| it.preempted_ns)),
         ],
     };
-    let sums = [
-        ("Useful", Some(times.split.useful_ns)),
-        part,
-        rest,
-        ("Unknown", Some(times.split.unknown_ns)),
-        last,
-    ];
-    let line = |(it, (name, sum)): (super::Efficiency<Estimate>, (&str, Option<Nanos>))| {
-        let (sum, share) = (sum.map_or("?".into(), time), share(sum, times));
-        format!("{:<28}{}   {name:<18}{sum:>9} {share:>7}", it.label, efficiency(it.value))
+    let idle = times.idle.into_iter().flat_map(|it| {
+        [
+            ("OpenMP", times.split.open_mp_ns),
+            ("  serial code", it.serial_ns),
+            ("  imbalance", it.imbalance_ns),
+            ("  scheduling", it.scheduling_ns),
+        ]
+    });
+    let offload =
+        [("GPU runtimes", times.split.offload_ns)].into_iter().filter(|it| !it.1.is_zero());
+    let sums = [("Useful", Some(times.split.useful_ns)), part, rest].into_iter();
+    let sums = sums.chain(idle.chain(offload).map(|(name, sum)| (name, Some(sum))));
+    let mut sums = sums.chain([("Unknown", Some(times.split.unknown_ns)), last]);
+    let width = if figures.hybrid.is_some() { 31 } else { 28 };
+    let line = |(index, node): (usize, &Efficiency)| {
+        let sum = sums.next().map(|(name, sum)| {
+            format!("   {name:<18}{:>9} {:>7}", sum.map_or("?".into(), time), share(sum, times))
+        });
+        let label = branches(node.depth, &nodes[index + 1..]) + node.label;
+        format!("{label:<width$}{}{}", efficiency(node.value), sum.unwrap_or_default())
     };
-    efficiencies(pop).into_iter().zip(sums).map(line).collect()
+    nodes.iter().enumerate().map(line).collect()
+}
+
+/// The lines that lead to a node at `depth`, before the nodes `below`.
+fn branches(depth: usize, below: &[Efficiency]) -> String {
+    let branch = |level| {
+        let goes_on = below.iter().find(|it| it.depth <= level).is_some_and(|it| it.depth == level);
+        [["   ", "│  "], ["└─ ", "├─ "]][usize::from(level == depth)][usize::from(goes_on)]
+    };
+    (1..=depth).map(branch).collect()
 }
 
 fn worlds(job: &JobSummary) -> Vec<String> {
@@ -192,8 +210,10 @@ fn worlds(job: &JobSummary) -> Vec<String> {
 }
 
 fn bar(split: Split) -> String {
-    let [useful, mpi, unknown] = super::words::bar(split, BAR_WIDTH);
-    format!("{GREEN}{useful}{GREEN:#}{RED}{mpi}{RED:#}{DIM}{unknown}{DIM:#}")
+    let [useful, runtime, mpi, unknown] = super::words::bar(split, BAR_WIDTH);
+    format!(
+        "{GREEN}{useful}{GREEN:#}{YELLOW}{runtime}{YELLOW:#}{RED}{mpi}{RED:#}{DIM}{unknown}{DIM:#}"
+    )
 }
 
 fn ranks(job: &JobSummary) -> Vec<String> {
@@ -220,7 +240,11 @@ fn ranks(job: &JobSummary) -> Vec<String> {
     let header = format!(
         "{:>width$}  {:<BAR_WIDTH$} {:>9}{:>8}{:>10}{:>8}{last}",
         column,
-        if lends { "█ useful  ░ waiting" } else { "█ useful  ░ MPI" },
+        match job.figures.hybrid {
+            _ if lends => "█ useful  ░ waiting",
+            Some(_) => "█ useful ▒ runtime ░ MPI",
+            None => "█ useful  ░ MPI",
+        },
         "Useful",
         rest,
         third,

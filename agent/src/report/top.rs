@@ -104,8 +104,8 @@ fn share(part: Nanos, states: Recent) -> String {
 }
 
 fn bar(split: Split, width: usize) -> Line<'static> {
-    let [useful, mpi, unknown] = words::bar(split, width);
-    Line::from(vec![useful.green(), mpi.red(), unknown.dim()])
+    let [useful, runtime, mpi, unknown] = words::bar(split, width);
+    Line::from(vec![useful.green(), runtime.yellow(), mpi.red(), unknown.dim()])
 }
 
 fn table(
@@ -259,8 +259,7 @@ impl Top {
         let lends = ranks.iter().any(|(rank, _)| rank.lending().is_some());
         let rows = ranks.iter().map(|(rank, threads)| {
             let now = of_callers(threads);
-            let functions = threads.iter().flat_map(|(thread, _)| &thread.functions);
-            let top = functions
+            let top = (rank.modules.mpi_functions())
                 .max_by_key(|(_, it)| it.time_ns)
                 .map(|(name, _)| plain(name, 40))
                 .unwrap_or_default();

@@ -15,6 +15,13 @@ pub fn time(time: Nanos) -> String {
     }
 }
 
+/// An amount of data, in powers of 1,024.
+pub fn bytes(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10) as usize;
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power];
+    format!("{:.*} {unit}", power.min(1), bytes as f64 / (1_u64 << (10 * power)) as f64)
+}
+
 /// A share, as a percentage.
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
@@ -30,11 +37,13 @@ pub fn steps(share: f64, of: usize) -> usize {
     (share.clamp(0.0, 1.0) * of as f64).round() as usize
 }
 
-/// The useful, MPI and unknown parts of a bar that is `width` characters long.
-pub fn bar(split: Split, width: usize) -> [String; 3] {
+/// The useful, runtime, MPI and unknown parts of a bar that is `width` characters long.
+pub fn bar(split: Split, width: usize) -> [String; 4] {
     let cells = |time: Nanos| steps(time.share_of(split.total()), width);
-    let (useful, classified) = (cells(split.useful_ns), cells(split.useful_ns + split.mpi_ns));
-    [("█", useful), ("░", classified - useful), ("?", width - classified)].map(|(c, n)| c.repeat(n))
+    let [useful, outside, classified] =
+        [split.useful_ns, split.classified() - split.mpi_ns, split.classified()].map(cells);
+    [("█", useful), ("▒", outside - useful), ("░", classified - outside), ("?", width - classified)]
+        .map(|(c, n)| c.repeat(n))
 }
 
 /// "1 rank", "2 ranks".
@@ -73,5 +82,6 @@ mod tests {
         let times =
             [0, 12_000, 45_600_000, 7_891_000_000, 604_800_000_000_000].map(|ns| time(Nanos(ns)));
         assert_eq!(times, ["0", "12 µs", "45.6 ms", "7.89 s", "168.0 h"]);
+        assert_eq!([0, 1023, 1536, u64::MAX].map(bytes), ["0 B", "1023 B", "1.5 KiB", "16.0 EiB"]);
     }
 }

@@ -67,19 +67,21 @@ fn policy(config: watch::Receiver<Arc<Config>>) -> Policy {
     let room = kernel::programs::room_for(PROCESSES);
     Box::new(move |identity| {
         let config = config.borrow().clone();
-        let asks = identity.run.as_ref().is_some_and(|run| run.wishes.exact);
-        let exact = asks
+        let asked = identity.run.as_ref().map(|run| &run.wishes).filter(|it| it.probe());
+        let is_allowed = asked.is_some()
             && config.authorize(
                 identity.uid,
                 Permission::Probes,
-                &format!("probing every call of process {}", identity.pid),
+                &format!("probing the calls of process {}", identity.pid),
             );
+        let granted = asked.filter(|_| is_allowed).cloned().unwrap_or_default();
         Treatment {
-            exact,
+            exact: granted.exact,
+            modules: granted.modules,
             holds: identity.run.as_ref().is_some_and(|run| run.wishes.place.is_some()),
             // No one user can take all the room.
             most_processes: room as usize / 4 * 3,
-            refusal: (asks && !exact)
+            refusal: (asked.is_some() && !is_allowed)
                 .then(|| "the operator does not allow this user call probes".into()),
             budget: if identity.run.is_some() {
                 FULL_BUDGET
@@ -269,7 +271,7 @@ impl Handle {
         self.ask(|core| {
             Ok(Health {
                 processes: core.engine.members().count(),
-                threads: core.engine.members().map(|member| member.live.len()).sum(),
+                threads: core.engine.members().map(|member| member.live().count()).sum(),
                 map_entries: core.engine.map_entries(),
                 drops: core.engine.drops()?,
                 processes_dropped: core.problems + core.registry.left_out,

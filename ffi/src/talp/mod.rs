@@ -63,6 +63,7 @@ fn own(regions: &Regions, handle: Handle) -> Result<(String, Process), Code> {
     Ok((
         name,
         Process {
+            hybrid: Vec::new(),
             rank: RankId(rank),
             pid: system::pid(),
             host: system::host(),

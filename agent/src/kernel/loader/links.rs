@@ -1,4 +1,4 @@
-//! The two kinds of link that aya cannot make. Each lasts for as long as its descriptor is open.
+//! Links that aya cannot make, or not for programs that it did not load. Each lasts for as long as its descriptor is open.
 
 use super::{Code, Kind};
 use crate::kernel::{
@@ -38,6 +38,15 @@ pub(in crate::kernel) fn uprobes(
     attr.link_create.__bindgen_anon_3.uprobe_multi.pid = pid.0;
     // SAFETY: the path is terminated, the offsets are counted, and the command returns a descriptor.
     unsafe { new_fd(bpf(bpf_cmd::BPF_LINK_CREATE, &mut attr)) }
+}
+
+/// Runs `program` at the raw tracepoint `name`.
+pub(in crate::kernel) fn tracepoint(program: BorrowedFd, name: &CStr) -> io::Result<OwnedFd> {
+    let mut attr = blank();
+    attr.raw_tracepoint.name = name.as_ptr() as u64;
+    attr.raw_tracepoint.prog_fd = number(program);
+    // SAFETY: the name is terminated, and the command returns a descriptor.
+    unsafe { new_fd(bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attr)) }
 }
 
 /// A kernel structure of callbacks, filled in and verified.

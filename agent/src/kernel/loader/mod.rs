@@ -6,8 +6,12 @@
 pub(super) mod kfuncs;
 pub(super) mod links;
 
-use super::sys::{blank, bpf, count, new_fd, number};
+use super::{
+    maps::{MapSet, map_data},
+    sys::{self, blank, bpf, count, new_fd, number},
+};
 use anyhow::{Context, Result};
+use aya::{Ebpf, maps::MapData};
 use aya_obj::{
     Object,
     generated::{bpf_cmd, bpf_insn, bpf_prog_type},
@@ -15,7 +19,7 @@ use aya_obj::{
 use std::{
     ffi::{CStr, CString},
     io,
-    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
 /// A refusal shows so many lines from the end of the verifier's log.
@@ -42,7 +46,17 @@ pub(super) struct Kind<'a> {
     types: Option<BorrowedFd<'a>>,
 }
 
-impl Kind<'_> {
+impl<'a> Kind<'a> {
+    /// A raw tracepoint's program.
+    pub(super) fn tracepoint() -> Self {
+        Self { program_type: bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT as u32, ..Self::default() }
+    }
+
+    /// The same, with its object's BTF.
+    pub(super) fn with_types(self, types: BorrowedFd<'a>) -> Self {
+        Self { types: Some(types), ..self }
+    }
+
     /// A uprobe program, for `uprobe_multi` links or for perf events.
     pub(super) fn uprobe(multi: bool) -> Self {
         let attach_type = if multi { links::UPROBE_MULTI } else { 0 };
@@ -66,8 +80,45 @@ pub(super) fn relocate<'a>(
     Ok(object.relocate_calls(&sections)?)
 }
 
+/// Handles on some of the maps of `ebpf`, for another object to use.
+pub(super) fn share(ebpf: &Ebpf, names: &[&str]) -> Result<MapSet> {
+    let share =
+        |&name: &&str| Ok((name.into(), map_data(ebpf, name)?.fd().as_fd().try_clone_to_owned()?));
+    names.iter().map(share).collect()
+}
+
+/// Sets an object's `globals`, makes the maps that are not `shared`, and relocates it. Gives its BTF
+/// and all its maps. `size` may change a map's number of entries.
+pub(super) fn instantiate<const N: usize>(
+    object: &mut Object,
+    globals: [(&str, &[u8]); N],
+    shared: &MapSet,
+    size: impl Fn(&str) -> Option<u32>,
+) -> Result<(OwnedFd, MapSet)> {
+    object.patch_map_data(globals.map(|(name, bytes)| (name, (bytes, true))).into())?;
+    let (types, mut maps) = (load_types(object)?, MapSet::new());
+    for (name, definition) in &object.maps {
+        let mut definition = definition.clone();
+        definition.set_max_entries(size(name).unwrap_or(definition.max_entries()));
+        let make = || -> Result<OwnedFd> {
+            let map = MapData::create(definition.clone(), name, Some(types.as_fd()))?;
+            if !definition.data().is_empty() {
+                // SAFETY: a section's map has one value, which is the section.
+                unsafe { sys::map_store(map.fd().as_fd(), &0_u32, Some(definition.data())) }?;
+                sys::map_freeze(map.fd().as_fd())?;
+            }
+            Ok(map.fd().as_fd().try_clone_to_owned()?)
+        };
+        maps.insert(name.clone(), shared.get(name).map_or_else(make, |fd| Ok(fd.try_clone()?))?);
+    }
+    relocate(object, |name| {
+        maps.get(name).map(AsFd::as_fd).with_context(|| format!("no map {name}"))
+    })?;
+    Ok((types, maps))
+}
+
 /// Gives the kernel an object's types.
-pub(super) fn load_types(object: &mut Object) -> Result<OwnedFd> {
+fn load_types(object: &mut Object) -> Result<OwnedFd> {
     let features = aya::features().btf().context("the kernel takes no BTF")?;
     let bytes =
         object.fixup_and_sanitize_btf(features)?.context("the object has no BTF")?.to_bytes();

@@ -1,0 +1,156 @@
+//! System calls on regular files. Every system call on the node comes by here while the hooks are in,
+//! so those of other processes leave after two array lookups.
+
+use super::{
+    Watched, close_call,
+    files::{self, SECOND_WORD},
+    maps::{add, offset},
+};
+use crate::{
+    maps::setting,
+    process::may_be_measured,
+    task::{self, Task, kernel},
+};
+use aya_ebpf::{bindings::pt_regs, macros::raw_tracepoint, programs::RawTracePointContext};
+use ballast_common::{
+    call::Site,
+    layer::{
+        Action, Entry, Layer, Meaning,
+        nest::Frame,
+        system,
+        tally::{OVERFLOW, mix},
+    },
+    units::Nanos,
+};
+use core::mem::offset_of;
+
+/// `S_IFMT` and `S_IFREG`, include/uapi/linux/stat.h.
+const REGULAR: [u16; 2] = [0o170_000, 0o100_000];
+/// `FMODE_WRITE`, include/linux/fs.h.
+const WRITABLE: u32 = 2;
+/// procfs, sysfs and the two cgroup file systems: include/uapi/linux/magic.h.
+const PSEUDO: [u64; 4] = [0x9fa0, 0x6265_6572, 0x0027_e0eb, 0x6367_7270];
+/// Watching a system call costs about this fraction of one uprobe.
+const CHEAPER: u64 = 6;
+
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "a small offset")]
+fn register(registers: u64, offset: usize) -> u64 {
+    kernel(registers, offset as u32)
+}
+
+/// The `struct file` of a descriptor, if it is a regular file that holds data, and its row's id.
+#[inline(always)]
+fn find(descriptor: u64) -> Option<(u64, u64)> {
+    let table = kernel(kernel(Task::current().0, offset!(task_files)), offset!(files_table));
+    let descriptor = descriptor & u64::from(u32::MAX);
+    if descriptor >= kernel::<u32>(table, offset!(table_size)).into() {
+        return None;
+    }
+    let file: u64 = kernel(kernel::<u64>(table, offset!(table_files)).wrapping_add(8 * descriptor), 0);
+    let inode = kernel(file, setting!(offsets.file_inode));
+    if kernel::<u16>(inode, offset!(inode_mode)) & REGULAR[0] != REGULAR[1] {
+        return None;
+    }
+    let system = kernel(inode, setting!(offsets.inode_sb));
+    let magic: u64 = kernel(system, offset!(sb_magic));
+    if PSEUDO.contains(&magic) {
+        return None;
+    }
+    // Inode numbers are reused, so the hash of the name is part of the id.
+    let name = kernel(kernel(file, offset!(file_path) + SECOND_WORD), offset!(dentry_name));
+    Some((file, mix(mix(mix(0, system), kernel(inode, setting!(offsets.inode_number))), name)))
+}
+
+/// The id of the row that a file is counted in, which is made if need be.
+#[inline(always)]
+fn enrol(watched: &mut Watched, (file, id): (u64, u64)) -> u64 {
+    if files::row(watched, Layer::POSIX, id).is_some() {
+        return id;
+    }
+    if !files::has_room(watched, Layer::POSIX, kernel::<u32>(file, offset!(file_mode)) & WRITABLE == 0) {
+        return OVERFLOW;
+    }
+    files::clear_name(watched);
+    files::add_path(file.wrapping_add(offset!(file_path).into()), 0);
+    files::make(watched, Layer::POSIX, id).map_or(OVERFLOW, |_| id)
+}
+
+#[raw_tracepoint(tracepoint = "sys_enter")]
+fn system_call_begins(context: RawTracePointContext) -> i32 {
+    let number: u64 = context.arg(1);
+    if system::find(number).is_some() && may_be_measured(task::current_tgid()) {
+        begin(context.arg(0), number);
+    }
+    0
+}
+
+#[inline(always)]
+fn begin(registers: u64, number: u64) -> Option<()> {
+    let (action, has_offset) = system::find(number)?;
+    let mut watched = Watched::current().filter(|it| it.is_active(Layer::POSIX))?;
+    let found =
+        if action.opens() { None } else { Some(find(register(registers, offset_of!(pt_regs, rdi)))?) };
+    let id = found.map_or(0, |found| enrol(&mut watched, found));
+    if watched.nest.top().is_some() {
+        watched.repair(&Site { slot: register(registers, offset_of!(pt_regs, rsp)), ..Site::default() });
+    }
+    let meaning = Meaning { layer: Layer::POSIX, action, ..Meaning::default() };
+    let entry = Entry { address: 0, function: u16::try_from(number).ok()?, meaning };
+    let frame = watched.nest.push(Site::default(), entry, false)?;
+    (frame.subject.file, frame.detail) = (id, found.map_or(0, |(file, _)| file));
+    // To `preadv2`, an offset of -1 means the file's own.
+    frame.arguments[3] = if has_offset { register(registers, offset_of!(pt_regs, r10)) } else { u64::MAX };
+    frame.began = task::now();
+    Some(())
+}
+
+#[raw_tracepoint(tracepoint = "sys_exit")]
+fn system_call_ends(context: RawTracePointContext) -> i32 {
+    if may_be_measured(task::current_tgid())
+        && system::find(register(context.arg(0), offset_of!(pt_regs, orig_rax))).is_some()
+    {
+        end(context.arg(1));
+    }
+    0
+}
+
+#[inline(always)]
+fn end(result: u64) -> Option<()> {
+    let mut watched = Watched::current()?;
+    let top = watched.nest.top().filter(|it| it.entry.meaning.layer == Layer::POSIX)?;
+    let (now, opens) = (task::now(), top.entry.meaning.action.opens());
+    watched.charge(Layer::POSIX, watched.plan.probe_cost.0 / CHEAPER, now);
+    if opens {
+        let Some(found) = find(result) else {
+            watched.nest.pop(Nanos::ZERO);
+            return None;
+        };
+        let id = enrol(&mut watched, found);
+        watched.nest.top()?.subject.file = id;
+    }
+    close_call(now.0, result);
+    Some(())
+}
+
+/// Adds a call that succeeded to its file.
+#[inline(always)]
+pub fn book(watched: &Watched, frame: &Frame, end: Nanos, result: Option<u64>) {
+    let action: Action = frame.entry.meaning.action;
+    let Some((file, bytes)) = files::row(watched, Layer::POSIX, frame.subject.file).zip(result) else {
+        return;
+    };
+    file.count(action, frame.began, end, add);
+    if let Some(direction) = action.direction() {
+        let flow = &mut file.flows[direction];
+        flow.count(bytes, add);
+        // Only now is the position right for a file that is appended to.
+        let offset = match frame.arguments[3] {
+            u64::MAX => kernel::<u64>(frame.detail, offset!(file_position)).wrapping_sub(bytes),
+            given => given,
+        };
+        if frame.subject.file != OVERFLOW {
+            flow.place(offset, bytes, add);
+        }
+    }
+}
