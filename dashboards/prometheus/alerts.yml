@@ -1,4 +1,5 @@
 # Alerts on top of rules.yml. A job's alert fires only if it would hold at the kind end of the error.
+# The CPUs of a job that uses GPUs are meant to wait, so it raises none.
 groups:
   - name: ballast-alerts
     rules:
@@ -6,6 +7,7 @@ groups:
         expr: >
           job_id:ballast_parallel_efficiency:ratio < (0.5 - job_id:ballast_parallel_efficiency_error:ratio)
           and job_id:ballast_running:max == 1
+          unless job_id:ballast_offload:ratio >= 0.01
         for: 30m
         labels:
           severity: info
@@ -16,6 +18,7 @@ groups:
         expr: >
           job_id:ballast_load_balance:ratio < (0.7 - job_id:ballast_parallel_efficiency_error:ratio)
           and job_id:ballast_running:max == 1
+          unless job_id:ballast_offload:ratio >= 0.01
         for: 30m
         labels:
           severity: info

@@ -172,6 +172,50 @@ tests:
           - exp_labels: { severity: info, job: ballast, user: ann, job_id: "5" }
             exp_annotations: { summary: "Job 5 of ann has a load balance of 40%." }
 
+  - name: idle OpenMP threads are no MPI imbalance and raise an alert, and a wait for a GPU raises none
+    interval: 1m
+    input_series:
+      - { series: 'ballast_world_useful_seconds_total{job="ballast",user="ann",job_id="8",instance="a",world="w"}', values: 30x60 }
+      - { series: 'ballast_world_mpi_seconds_total{job="ballast",user="ann",job_id="8",instance="a",world="w"}', values: 20x60 }
+      - { series: 'ballast_world_unknown_seconds_total{job="ballast",user="ann",job_id="8",instance="a",world="w"}', values: 0x60 }
+      - { series: 'ballast_world_error_seconds{job="ballast",user="ann",job_id="8",instance="a",world="w"}', values: 0x60 }
+      - { series: 'ballast_world_busiest_rank_ratio{job="ballast",user="ann",job_id="8",instance="a",world="w"}', values: 0.8x60 }
+      - { series: 'ballast_job_running{job="ballast",user="ann",job_id="8",instance="a"}', values: 1x60 }
+      - { series: 'ballast_world_omp_serial_seconds_total{job="ballast",user="ann",job_id="8",instance="a",world="w"}', values: 40x60 }
+      - { series: 'ballast_world_omp_imbalance_seconds_total{job="ballast",user="ann",job_id="8",instance="a",world="w"}', values: 10x60 }
+      - { series: 'ballast_world_useful_seconds_total{job="ballast",user="ann",job_id="9",instance="a",world="w"}', values: 30x60 }
+      - { series: 'ballast_world_mpi_seconds_total{job="ballast",user="ann",job_id="9",instance="a",world="w"}', values: 20x60 }
+      - { series: 'ballast_world_unknown_seconds_total{job="ballast",user="ann",job_id="9",instance="a",world="w"}', values: 0x60 }
+      - { series: 'ballast_world_error_seconds{job="ballast",user="ann",job_id="9",instance="a",world="w"}', values: 0x60 }
+      - { series: 'ballast_world_busiest_rank_ratio{job="ballast",user="ann",job_id="9",instance="a",world="w"}', values: 0.8x60 }
+      - { series: 'ballast_job_running{job="ballast",user="ann",job_id="9",instance="a"}', values: 1x60 }
+      - { series: 'ballast_world_offload_seconds_total{job="ballast",user="ann",job_id="9",instance="a",world="w"}', values: 50x60 }
+    promql_expr_test:
+      - expr: round(100 * job_id:ballast_parallel_efficiency:ratio)
+        eval_time: 5m
+        exp_samples:
+          - { labels: '{job="ballast",user="ann",job_id="8"}', value: 30 }
+          - { labels: '{job="ballast",user="ann",job_id="9"}', value: 30 }
+      - expr: round(100 * job_id:ballast_load_balance:ratio)
+        eval_time: 5m
+        exp_samples:
+          - { labels: '{job="ballast",user="ann",job_id="8"}', value: 100 }
+          - { labels: '{job="ballast",user="ann",job_id="9"}', value: 100 }
+      - expr: round(100 * job_id:ballast_omp_parallel_efficiency:ratio)
+        eval_time: 5m
+        exp_samples:
+          - { labels: '{job="ballast",user="ann",job_id="8"}', value: 50 }
+      - expr: round(100 * job_id:ballast_offload_efficiency:ratio)
+        eval_time: 5m
+        exp_samples:
+          - { labels: '{job="ballast",user="ann",job_id="9"}', value: 38 }
+    alert_rule_test:
+      - alertname: BallastLowEfficiency
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: { severity: info, job: ballast, user: ann, job_id: "8" }
+            exp_annotations: { summary: "Job 8 of ann does useful work 30% of the time." }
+
   - name: agents that are down or dropping
     interval: 1m
     input_series:

@@ -71,6 +71,7 @@ fn both_packages_hold_the_binary_the_unit_the_manual_and_the_completions() {
             "agent.toml",
             "grafana/job.json",
             "slurm-epilog",
+            "modules/fftw.toml",
         ] {
             assert!(files.lines().any(|line| line.ends_with(file)), "no {file}");
         }

@@ -176,9 +176,12 @@ pub(crate) fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()
 }
 
-/// The sum of the useful, MPI and unknown times in `split`.
+/// The sum of all kinds of time in `split`.
 pub(crate) fn total(split: &Value) -> f64 {
-    ["useful_ns", "mpi_ns", "unknown_ns"].iter().map(|kind| number(&split[kind])).sum()
+    let always: f64 =
+        ["useful_ns", "mpi_ns", "unknown_ns"].iter().map(|kind| number(&split[kind])).sum();
+    always
+        + ["open_mp_ns", "offload_ns"].iter().filter_map(|kind| split[kind].as_f64()).sum::<f64>()
 }
 
 /// Checks the MPI share in the summary of a job or a world against the `truth` lines of `stdout`.

@@ -25,13 +25,18 @@ hostname guest
 echo "127.0.0.1 localhost guest" >/new/etc/hosts
 ip link set lo up
 
-# The kernel passes `limit` on from its command line.
+# The kernel passes `limit` on from its command line. The host takes a guest for frozen
+# once `.pulse` stops changing.
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root LANG=C.UTF-8
 # shellcheck disable=SC2016
 exec /busybox switch_root /new /bin/bash -c '
     cd /exchange
     [ "$limit" = 0 ] || (
-        sleep "$limit"
+        mkfifo /run/silence
+        while ((SECONDS < limit)); do
+            echo "$SECONDS" >.pulse
+            read -rt 2 <>/run/silence
+        done
         echo "The script is out of time."
         ps -N --ppid 2 -L -o pid,tid,stat,psr,time,wchan:24,comm
         echo 8 >/proc/sys/kernel/printk

@@ -8,8 +8,9 @@ use std::{
     fs,
     os::unix::fs::PermissionsExt,
     path::Path,
-    process::{Command, Stdio},
-    time::Duration,
+    process::{Child, Command, Stdio},
+    thread,
+    time::{Duration, Instant},
 };
 use xshell::cmd;
 
@@ -24,8 +25,8 @@ const MACHINE: &str = "-accel tcg,thread=multi -cpu Nehalem -nodefaults -nic non
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 quiet loglevel=4 panic=-1 softlockup_panic=1 mitigations=off tsc=nowatchdog";
-/// The time that a guest has, past its limit, to show what each thread waits for.
-const LAST_WORDS: Duration = Duration::from_secs(30);
+/// A guest that gives no sign of life for this long is frozen, or has said its last words.
+const SILENCE: Duration = Duration::from_secs(30);
 /// The kernel patches its own code through a short-lived `int3`, as it does to turn a tracepoint on.
 /// If one of QEMU's threads translates the code just then, it can keep the `int3` for good, and the
 /// kernel panics at an address that holds none. An emulated CPU can also lock up, and the whole
@@ -34,8 +35,6 @@ const MACHINE_FAULTS: [&str; 4] =
     [" int3: 0000 [#1]", "BUG: soft lockup", "detected stall", FROZEN];
 const FROZEN: &str = "the machine froze";
 const BOOTS: u32 = 4;
-/// What `timeout` exits with when it has killed QEMU.
-const KILLED: i32 = 137;
 
 /// What to boot.
 pub struct Guest<'a> {
@@ -64,6 +63,22 @@ impl Guest<'_> {
             }
         }
         self.boot(script)
+    }
+
+    /// Waits for QEMU, and says whether it ended by itself.
+    fn watch(&self, mut qemu: Child) -> Result<bool> {
+        let mut last = (None, Instant::now());
+        while qemu.try_wait()?.is_none() {
+            let pulse = fs::read(self.exchange.join(".pulse")).ok();
+            if pulse != last.0 {
+                last = (pulse, Instant::now());
+            } else if self.limit.is_some() && last.1.elapsed() > SILENCE {
+                qemu.kill()?;
+                return Ok(qemu.wait().map(|_| false)?);
+            }
+            thread::sleep(Duration::from_millis(100));
+        }
+        Ok(true)
     }
 
     fn boot(&self, script: &str) -> Result<()> {
@@ -103,11 +118,9 @@ impl Guest<'_> {
             settings.chain([script.to_owned()]).collect::<String>(),
         )?;
 
-        let mut qemu = Command::new("timeout");
-        let [limit, last] = [self.limit, self.limit.map(|limit| limit + LAST_WORDS)]
-            .map(|it| it.unwrap_or_default().as_secs());
-        qemu.args(["--foreground", "--signal=KILL", &last.to_string()]);
-        qemu.arg("qemu-system-x86_64").args(MACHINE.split_whitespace());
+        let (mut qemu, limit) =
+            (Command::new("qemu-system-x86_64"), self.limit.unwrap_or_default().as_secs());
+        qemu.args(MACHINE.split_whitespace());
         let exchange = self.exchange.display().to_string().replace(',', ",,");
         qemu.args([
             "-virtfs",
@@ -119,14 +132,11 @@ impl Guest<'_> {
             Some(_) => qemu.arg(format!("file:{}", console.display())).stdin(Stdio::null()),
             None => qemu.args(["chardev:console", "-chardev", "stdio,id=console,signal=off"]),
         };
-        let ended = qemu.status().context("cannot start QEMU")?;
+        let has_ended = self.watch(qemu.spawn().context("cannot start QEMU")?)?;
         let status =
             fs::read_to_string(status).unwrap_or("unknown: it crashed or ran out of time".into());
         let console = fs::read_to_string(console).unwrap_or_default();
-        ensure!(
-            ended.code() != Some(KILLED) || console.contains("out of time"),
-            "{FROZEN}\n{console}"
-        );
+        ensure!(has_ended || console.contains("out of time"), "{FROZEN}\n{console}");
         ensure!(status.trim() == "0", "the guest's status is {}\n{console}", status.trim());
         Ok(())
     }

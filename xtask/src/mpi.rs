@@ -23,6 +23,9 @@ pub const ENVIRONMENT: [(&str, &str); 10] = [
     ("OPENBLAS_NUM_THREADS", "1"),
 ];
 
+/// The flags that build `files.c` with PnetCDF and HDF5, which Debian has for Open MPI.
+pub const IO_LIBRARIES: &str = "-DLIBRARIES -I/usr/include/hdf5/openmpi -lhdf5_openmpi -lpnetcdf";
+
 /// An MPI implementation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mpi {

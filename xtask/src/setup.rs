@@ -9,7 +9,8 @@ use std::{
 use xshell::{Shell, cmd};
 
 const BPF_LINKER: &str = "bpf-linker@0.13.0";
-const PYTHON_TOOLS: [&str; 4] = [
+const PYTHON_TOOLS: [&str; 5] = [
+    "darshan==3.5.0",
     "talp-pages==3.8.0",
     "grafana-foundation-sdk==1769699998!10.1.0",
     "ruff==0.17.8",
@@ -38,7 +39,8 @@ pub fn basics(shell: &Shell) -> Result<()> {
 /// What the tests and the benchmarks need besides.
 pub fn test_tools(shell: &Shell) -> Result<()> {
     let packages = "mpich libmpich-dev gfortran python3-mpi4py python3-venv lammps hpcc libopenblas0-pthread \
-                    libomp5-14 cppcheck shellcheck procps util-linux bsdutils curl tmux systemd iproute2 hwloc-nox cmake";
+                    libomp5-14 cppcheck shellcheck procps util-linux bsdutils curl tmux systemd iproute2 hwloc-nox cmake \
+                    libpnetcdf-dev libhdf5-openmpi-dev libfftw3-dev chromium";
     let witnesses = [
         "mpicc.mpich",
         "mpicc.openmpi",
@@ -49,6 +51,7 @@ pub fn test_tools(shell: &Shell) -> Result<()> {
         "shellcheck",
         "hwloc-distrib",
         "cmake",
+        "chromium",
     ];
     apt::install(shell, &packages.split_whitespace().collect::<Vec<_>>(), &witnesses)?;
     crate::dist::tools(shell)?;

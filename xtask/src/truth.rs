@@ -27,7 +27,8 @@ pub fn lammps_comm_share(output: &str) -> Option<f64> {
 
 /// The MPI share in the summary of a job or a world, and the error that is stated for it.
 pub fn reported_share(summary: &Value) -> Option<(f64, f64)> {
-    let efficiency = &summary["efficiency"]["parallel_efficiency"];
+    let hybrid = summary["hybrid"].get("mpi_parallel_efficiency");
+    let efficiency = hybrid.unwrap_or(&summary["efficiency"]["parallel_efficiency"]);
     Some((1.0 - efficiency["value"].as_f64()?, efficiency["error"].as_f64()?))
 }
 

@@ -71,7 +71,9 @@ impl Runtime {
         let mut marks = functions().map(|it| it.name);
         let mark = marks.find(|name| runtimes::marks_open_mp(name) || runtimes::marks_gpu(name));
         match (&elf.soname, mark) {
-            (Some(name), _) if runtimes::is_gpu_library(name) => Self::Gpu(std::iter::once(0..u64::MAX).collect()),
+            (Some(name), _) if runtimes::is_gpu_library(name) => {
+                Self::Gpu(std::iter::once(0..u64::MAX).collect())
+            }
             // In a program, the runtime's code could not be told from the rest.
             (Some(_), Some(mark)) if runtimes::marks_open_mp(mark) => {
                 let queries = functions().filter(|it| runtimes::is_open_mp_query(it.name));

@@ -114,7 +114,11 @@ impl Totals {
             count(s::REGION_MPI, region.name, region.whole.times.mpi_ns);
         }
         for rank in world.ranks.iter().filter(|_| with_ranks) {
-            count(s::RANK_USEFUL, &rank.rank.to_string(), rank.times.split.useful_ns);
+            count(
+                s::RANK_USEFUL,
+                &rank.rank.to_string(),
+                rank.times.split.classified() - rank.times.split.mpi_ns,
+            );
             count(s::RANK_MPI, &rank.rank.to_string(), rank.times.split.mpi_ns);
         }
         let classified = times.split.classified();

@@ -45,7 +45,7 @@ series! {
     BY_KIND "job_mpi_seconds_total" "MPI time by the kind of call."
     REGION_USEFUL "job_region_useful_seconds_total" "Time outside MPI, in a region that the program names through the DLB library."
     REGION_MPI "job_region_mpi_seconds_total" "Time inside MPI, in such a region."
-    RANK_USEFUL "rank_useful_seconds_total" "One rank's useful time."
+    RANK_USEFUL "rank_useful_seconds_total" "One rank's time outside MPI."
     RANK_MPI "rank_mpi_seconds_total" "One rank's time inside MPI."
     AGENT "agent_info" "The agent's version."
     AGENT_CPU "agent_cpu_seconds_total" "CPU time of the agent's own process."

@@ -1,19 +1,29 @@
 //! How much longer a job takes when it is observed.
 
 use super::{
-    BALLAST, Bench, NOBODY, Run, TALP, field, quote, row,
+    BALLAST, Bench, NOBODY, Observers, Run, TALP, field, quote, row,
     statistics::{differences, median, slowdowns, spread},
 };
 use anyhow::Result;
 use xtask::{mpi::Mpi, truth};
 
 /// For each round, a bare run, one under Ballast, and one under TALP if there is one.
-struct Rounds([Vec<Run>; 3]);
+pub(super) struct Rounds([Vec<Run>; 3]);
 
 impl Rounds {
     fn of(bench: &Bench, program: &str, rounds: u32) -> Result<Self> {
-        let observers = [NOBODY, BALLAST, TALP];
         let count = if bench.options.dlb.is_some() { 3 } else { 2 };
+        Self::under(bench, &[NOBODY, BALLAST, TALP][..count], program, rounds)
+    }
+
+    /// The same, with other observers.
+    pub(super) fn under(
+        bench: &Bench,
+        observers: &[Observers],
+        program: &str,
+        rounds: u32,
+    ) -> Result<Self> {
+        let count = observers.len();
         let mut runs = [const { Vec::new() }; 3];
         for round in 0..rounds as usize {
             for which in (0..count).map(|turn| (turn + round) % count) {
@@ -23,7 +33,7 @@ impl Rounds {
         Ok(Self(runs))
     }
 
-    fn measure(&self, measure: impl Fn(&Run) -> Result<f64>) -> Result<[Vec<f64>; 3]> {
+    pub(super) fn measure(&self, measure: impl Fn(&Run) -> Result<f64>) -> Result<[Vec<f64>; 3]> {
         let [bare, ballast, talp] =
             self.0.each_ref().map(|runs| runs.iter().map(&measure).collect::<Result<_>>());
         Ok([bare?, ballast?, talp?])

@@ -10,6 +10,7 @@ mod eight;
 mod lending;
 mod library;
 mod masks;
+mod modules;
 mod statistics;
 
 use anyhow::{Context, Result, ensure};
@@ -64,6 +65,8 @@ enum Group {
     SchedExt,
     Library,
     Cooperative,
+    Io,
+    OpenMp,
 }
 
 /// Who watches a job.
@@ -212,6 +215,8 @@ pub(crate) fn run(shell: &Shell, options: &Options) -> Result<()> {
             Group::Guest => eight::stock(&bench),
             Group::Library => library::calls(&bench),
             Group::Cooperative => library::skew(&bench),
+            Group::Io => modules::io(&bench),
+            Group::OpenMp => modules::open_mp(&bench),
             Group::SchedExt => eight::sched_ext(&bench),
         },
     )
