@@ -22,5 +22,6 @@ mod library_mpi;
 mod masks;
 mod modules;
 mod monitoring;
+mod pages;
 mod plans;
 mod scheduler;

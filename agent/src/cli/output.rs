@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
@@ -49,9 +49,17 @@ impl OutputArgs {
         self.output.is_some()
     }
 
-    /// Checks that the file, if there is one, can be written.
+    /// Checks that the file, if there is one, can be written, and that a binary format has one.
     pub(super) fn open(&self, caller: Option<&Caller>) -> Result<Option<OutputFile>> {
-        let Some(given) = &self.output else { return Ok(None) };
+        let Some(given) = &self.output else {
+            // The standard streams are for text, and `run` shares them with its job.
+            ensure!(
+                !self.format.is_some_and(Format::is_binary),
+                "that format is binary, and needs --output FILE (for a pipe, /dev/stdout)"
+            );
+            return Ok(None);
+        };
+        let format = self.format.unwrap_or(Format::of_file(given));
         let owner = caller.map(|caller| caller.credentials.clone());
         let open = || {
             let path = std::path::absolute(given)?;
@@ -70,17 +78,16 @@ impl OutputArgs {
                 return Ok((path, None));
             };
             let file = File::options().append(true).create(true).open(&path)?;
+            ensure!(
+                !(format.is_binary() && file.is_terminal()),
+                "that is a terminal, and the format is binary"
+            );
             let replaceable = found.is_file() && sibling(&path).is_ok();
             Ok((path, (!replaceable).then_some(file)))
         };
         let (path, in_place) =
             on_behalf(owner.as_ref(), open).with_context(|| cannot_write(given))?;
-        Ok(Some(OutputFile {
-            path,
-            format: self.format.unwrap_or(Format::of_file(given)),
-            owner,
-            in_place,
-        }))
+        Ok(Some(OutputFile { path, format, owner, in_place }))
     }
 
     /// Prints the report: as text if a file gets it too.

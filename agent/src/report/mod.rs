@@ -3,6 +3,8 @@
 mod advice;
 mod caveats;
 mod csv;
+mod darshan;
+mod html;
 mod layers;
 mod steering;
 mod talp;
@@ -33,6 +35,10 @@ pub enum Format {
     Csv,
     /// The JSON of DLB 3.7's TALP
     Talp,
+    /// One page that stands alone, with charts
+    Html,
+    /// A Darshan log of the I/O modules
+    Darshan,
 }
 
 impl Format {
@@ -43,8 +49,15 @@ impl Format {
             ["talp", _, ..] | ["json", "talp", _, ..] => Self::Talp,
             ["json", _, ..] => Self::Json,
             ["csv", _, ..] => Self::Csv,
+            ["html" | "htm", _, ..] => Self::Html,
+            ["darshan", _, ..] => Self::Darshan,
             _ => Self::Text,
         }
+    }
+
+    /// Whether it is no text of any kind.
+    pub fn is_binary(self) -> bool {
+        self == Self::Darshan
     }
 
     /// Writes `record`. Text comes with colours, for `anstream` to strip where they do not belong.
@@ -54,6 +67,8 @@ impl Format {
             Self::Json => record::file::write(record, out)?,
             Self::Csv => csv::write(&JobSummary::of(record), out)?,
             Self::Talp => talp::write(&JobSummary::of(record), out)?,
+            Self::Html => out.write_all(html::render(&JobSummary::of(record)).as_bytes())?,
+            Self::Darshan => darshan::write(&JobSummary::of(record), out)?,
         }
         Ok(())
     }
@@ -113,16 +128,15 @@ mod tests {
 
     #[test]
     fn the_extension_decides() {
-        let formats = ["a.JSON", "a.b.csv", "a.talp.json", "a.talp", "talp.json", "json", "a.txt"];
-        let expected = [
-            Format::Json,
-            Format::Csv,
-            Format::Talp,
-            Format::Talp,
-            Format::Json,
-            Format::Text,
-            Format::Text,
-        ];
-        assert_eq!(formats.map(|name| Format::of_file(Path::new(name))), expected);
+        for (format, names) in [
+            (Format::Text, ["json", "a.txt"]),
+            (Format::Json, ["a.JSON", "talp.json"]),
+            (Format::Csv, ["a.csv", "a.b.csv"]),
+            (Format::Talp, ["a.talp.json", "a.talp"]),
+            (Format::Html, ["a.html", "a.HTM"]),
+            (Format::Darshan, ["a.darshan", "a.html.darshan"]),
+        ] {
+            assert_eq!(names.map(|name| Format::of_file(Path::new(name))), [format; 2]);
+        }
     }
 }
