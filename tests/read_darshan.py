@@ -11,7 +11,9 @@ def records(report: darshan.DarshanReport, module: str) -> dict[str, dict[str, o
     found = {}
     for record in report.records[module]:
         counters = {**record["counters"], **record["fcounters"]}
-        fields: dict[str, object] = {name: float(value) for name, value in counters.items()}
+        fields: dict[str, object] = {
+            name: float(value) for name, value in counters.items()
+        }
         if module == "H5D":
             fields["file"] = report.name_records[record["file_rec_id"]]
         found[f"{record['rank']} {report.name_records[record['id']]}"] = fields
@@ -23,7 +25,9 @@ def main() -> None:
     with darshan.DarshanReport(sys.argv[1], read_all=False) as report:
         report.read_all_generic_records(dtype="dict")
         log = {module: records(report, module) for module in report.modules}
-        partial = [module for module, about in report.modules.items() if about["partial_flag"]]
+        partial = [
+            module for module, about in report.modules.items() if about["partial_flag"]
+        ]
         json.dump({**report.metadata, **log, "partial": partial}, sys.stdout)
 
 

@@ -43,7 +43,8 @@ fn modules(rank: u64, text: &str) -> Value {
     posix["files"][format!("/scratch/rank{rank}.log")] =
         json!({"writes": 1, "write_ns": MILLISECOND});
     posix["files"]["(table full)"] = json!({"opens": 1});
-    let datasets = json!({"datasets": {format!("/scratch/{text}.nc:/{text}"): file}});
+    let dataset = both(file.clone(), &json!({"meta_ns": 0}));
+    let datasets = json!({"datasets": {format!("/scratch/{text}.nc:/{text}"): dataset}});
     json!({
         "posix": posix,
         "mpiio": layer("MPI_File_write_all", json!({"pnetcdf": calls(120, 2600, 600)}), 2600, 600),
@@ -211,12 +212,16 @@ fn pydarshan_finds_each_counter_under_its_name() {
     assert!(log["exe"].as_str().unwrap().starts_with("./app "));
     assert_eq!(log["partial"], json!(["POSIX"]));
     let times = "F_WRITE_START_TIMESTAMP=1 F_WRITE_END_TIMESTAMP=9 F_READ_START_TIMESTAMP=0 \
-                 F_READ_TIME=0 F_WRITE_TIME=2 F_META_TIME=0.5 F_MAX_READ_TIME=-1 SLOWEST_RANK_BYTES=-1";
+                 F_READ_TIME=0 F_WRITE_TIME=2 F_MAX_READ_TIME=-1 SLOWEST_RANK_BYTES=-1";
     let dataset = format!("{file}:/{HOSTILE}");
     for (module, name, counters) in [
         ("POSIX", &file, "OPENS=1 DUPS=-1 READS=8 WRITES=100 SEEKS=4 STATS=5 FSYNCS=3 MODE=-1"),
         ("POSIX", &file, "BYTES_READ=4096 MAX_BYTE_READ=4095 CONSEC_WRITES=98 SEQ_WRITES=99"),
-        ("POSIX", &file, "SIZE_READ_0_100=0 SIZE_READ_100_1K=8 SIZE_WRITE_100K_1M=100"),
+        (
+            "POSIX",
+            &file,
+            "SIZE_READ_0_100=0 SIZE_READ_100_1K=8 SIZE_WRITE_100K_1M=100 F_META_TIME=0.5",
+        ),
         ("POSIX", &file, times),
         (
             "MPI-IO",
@@ -229,8 +234,8 @@ fn pydarshan_finds_each_counter_under_its_name() {
             "BYTES_WRITTEN=104857600 SIZE_READ_AGG_100_1K=8 SIZE_WRITE_AGG_100K_1M=100",
         ),
         ("MPI-IO", &file, times),
-        ("H5F", &file, "OPENS=3 FLUSHES=3 USE_MPIIO=-1 F_META_TIME=0.5"),
-        ("H5D", &dataset, "OPENS=3 READS=8 WRITES=100 FLUSHES=3 BYTES_WRITTEN=-1"),
+        ("H5F", &file, "OPENS=3 FLUSHES=3 USE_MPIIO=-1 F_META_TIME=0.25"),
+        ("H5D", &dataset, "OPENS=3 READS=8 WRITES=100 FLUSHES=3 BYTES_WRITTEN=-1 F_META_TIME=0.25"),
         ("H5D", &dataset, times),
         (
             "PNETCDF_FILE",

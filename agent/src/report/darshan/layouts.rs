@@ -7,7 +7,7 @@ use crate::record::modules::{
     Counters, Section, Table,
     catalogue::{HDF5, MPI_IO, Module, PNETCDF, POSIX, SIZES},
 };
-use Cell::{Begin, Count, End, Highest, Seconds, Sized, Unobserved, UnobservedTime};
+use Cell::{Begin, Count, End, Highest, MetaTime, Seconds, Sized, Unobserved, UnobservedTime};
 use ballast_common::units::Nanos;
 use std::iter::repeat_n;
 
@@ -28,8 +28,10 @@ enum Cell {
     Begin(&'static [&'static str]),
     /// The same for when the last ended.
     End(&'static [&'static str]),
-    /// The sum of these times.
-    Seconds(&'static [&'static str]),
+    /// This time.
+    Seconds(&'static str),
+    /// The [`meta_time`] that is in no other record.
+    MetaTime,
     /// So many floats that Ballast does not observe.
     UnobservedTime(usize),
 }
@@ -49,14 +51,13 @@ pub(super) struct Layout {
 const TRANSFERS: &[&str] = &["open", "read", "write", "close"];
 const BYTES: Cell = Sized(&["bytes_read", "bytes_written"]);
 const OPENED: Cell = Count(&["creates", "opens"]);
-const META_TIME: Cell = Seconds(&["open_ns", "close_ns", "meta_ns"]);
 /// The floats that POSIX, MPI-IO and H5D share.
 const TRANSFER_TIMES: [Cell; 6] = [
     Begin(TRANSFERS),
     End(TRANSFERS),
-    Seconds(&["read_ns"]),
-    Seconds(&["write_ns"]),
-    META_TIME,
+    Seconds("read_ns"),
+    Seconds("write_ns"),
+    MetaTime,
     UnobservedTime(6), // The slowest calls, and the spread over ranks
 ];
 
@@ -120,7 +121,7 @@ const H5F: &[Cell] = &[
     Unobserved(1), // USE_MPIIO
     Begin(&["open", "close"]),
     End(&["open", "close"]),
-    META_TIME,
+    MetaTime,
 ];
 
 const PNETCDF_FILE: &[Cell] = &[
@@ -133,8 +134,8 @@ const PNETCDF_FILE: &[Cell] = &[
     Unobserved(3), // Bytes, WAIT_FAILURES
     Begin(&["open", "close", "wait"]),
     End(&["open", "close", "wait"]),
-    META_TIME,
-    Seconds(&["wait_ns"]),
+    MetaTime,
+    Seconds("wait_ns"),
 ];
 
 /// POSIX, MPI-IO, H5F, H5D and `PNETCDF_FILE`.
@@ -154,6 +155,11 @@ pub(super) fn signed(count: u64) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }
 
+/// The time that Darshan books under metadata.
+pub(super) fn meta_time(row: &Counters) -> Nanos {
+    ["open_ns", "close_ns", "meta_ns"].into_iter().map(|it| row.time(it)).sum()
+}
+
 impl Layout {
     const fn of_files(
         id: usize,
@@ -169,8 +175,14 @@ impl Layout {
         if self.is_of_datasets { &section.datasets } else { &section.files }
     }
 
-    /// The counters of the record for `row`, in a job that began at `start`.
-    pub(super) fn counters(&self, row: &Counters, start: Nanos) -> Vec<[u8; 8]> {
+    /// The counters of the record for `row`, in a job that began at `start`. A file's row
+    /// includes the metadata time `in_datasets`, which readers would add to it a second time.
+    pub(super) fn counters(
+        &self,
+        row: &Counters,
+        start: Nanos,
+        in_datasets: Nanos,
+    ) -> Vec<[u8; 8]> {
         let sum = |names: &[&str]| names.iter().map(|it| row.get(it)).fold(0, u64::saturating_add);
         let (integer, float) =
             (|it| signed(it).to_le_bytes(), |it: Nanos| it.seconds().to_le_bytes());
@@ -189,7 +201,8 @@ impl Layout {
                 Unobserved(count) => words.extend(repeat_n(unobserved, count)),
                 Begin(kinds) => words.extend(kinds.iter().map(|it| instant("first", it))),
                 End(kinds) => words.extend(kinds.iter().map(|it| instant("last", it))),
-                Seconds(names) => words.push(float(Nanos(sum(names)))),
+                Seconds(name) => words.push(float(row.time(name))),
+                MetaTime => words.push(float(meta_time(row) - in_datasets)),
                 UnobservedTime(count) => {
                     words.extend(repeat_n(f64::from(UNOBSERVED).to_le_bytes(), count));
                 }
@@ -205,7 +218,8 @@ mod tests {
 
     #[test]
     fn each_record_has_as_many_counters_as_its_version() {
-        let counts = LAYOUTS.map(|it| it.counters(&Counters::default(), Nanos::ZERO).len());
+        let counts =
+            LAYOUTS.map(|it| it.counters(&Counters::default(), Nanos::ZERO, Nanos::ZERO).len());
         assert_eq!(counts, [69 + 17, 51 + 17, 3 + 5, 94 + 17, 9 + 8]);
     }
 
@@ -214,7 +228,7 @@ mod tests {
         let written = |unsized_calls| {
             let row =
                 [("bytes_written", 7), ("unsized_calls", unsized_calls)].into_iter().collect();
-            i64::from_le_bytes(LAYOUTS[1].counters(&row, Nanos::ZERO)[15])
+            i64::from_le_bytes(LAYOUTS[1].counters(&row, Nanos::ZERO, Nanos::ZERO)[15])
         };
         assert_eq!([0, 1].map(written), [7, -1]);
     }

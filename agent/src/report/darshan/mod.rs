@@ -15,7 +15,7 @@ use crate::record::{
 use anyhow::{Result, ensure};
 use flate2::{Compression, write::ZlibEncoder};
 use itertools::Itertools;
-use layouts::{LAYOUTS, Layout, UNOBSERVED, signed};
+use layouts::{LAYOUTS, Layout, UNOBSERVED, meta_time, signed};
 use std::io::{self, Write};
 
 const VERSION: &[u8; 8] = b"3.41\0\0\0\0";
@@ -121,10 +121,14 @@ fn file_of<'a>(dataset: &'a str, section: &Section) -> &'a str {
 
 fn module_region(layout: &Layout, ranks: &Ranks, record: &Record) -> io::Result<Vec<u8>> {
     compressed(ranks.sections(layout).flat_map(|(rank, section)| {
+        let datasets = section.datasets.iter().filter(|_| !layout.is_of_datasets);
+        let datasets = datasets.map(|(name, row)| (file_of(name, section), meta_time(row)));
+        let in_datasets = datasets.into_grouping_map().sum();
         layout.rows(section).iter().map(move |(name, row)| {
             let file = layout.is_of_datasets.then(|| lookup8::hash(file_of(name, section)));
             let ids = [lookup8::hash(name), rank].into_iter().chain(file).map(u64::to_le_bytes);
-            ids.chain(layout.counters(row, record.start_unix_ns)).flatten().collect()
+            let inner = in_datasets.get(name.as_str()).copied().unwrap_or_default();
+            ids.chain(layout.counters(row, record.start_unix_ns, inner)).flatten().collect()
         })
     }))
 }

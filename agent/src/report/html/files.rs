@@ -80,7 +80,8 @@ fn brief(count: u64) -> String {
 fn histogram(totals: &Counters) -> Option<Markup> {
     let most = SIZES.as_flattened().iter().map(|it| totals.get(it)).max().filter(|it| *it > 0)?;
     Some(html! {
-        .sizes role="group" aria-label="Calls by size" {
+        p.remark { "Calls by size" }
+        .sizes {
             @for (reads, writes) in SIZES[0].into_iter().zip(SIZES[1]) {
                 div {
                     div {

@@ -61,11 +61,7 @@ impl Seat<'_> {
     }
 }
 
-fn listed<'a>(
-    job: &JobSummary,
-    title: &str,
-    seats: impl IntoIterator<Item = &'a Seat<'a>>,
-) -> Markup {
+fn listed(job: &JobSummary, title: &str, seats: &[Seat]) -> Markup {
     let whole = &job.figures.times;
     let mut headings = vec![title, ""];
     headings.extend(kinds(whole, whole).map(|it| it.label));
@@ -124,9 +120,11 @@ pub(super) fn times(job: &JobSummary) -> Markup {
     } else {
         let useful = |it: &Seat| it.share(it.rank.times.split.useful_ns);
         seats.sort_by(|a, b| useful(b).total_cmp(&useful(a)));
-        let extremes = seats[..EXTREMES].iter().chain(&seats[seats.len() - EXTREMES..]);
-        let title = format!("The {EXTREMES} busiest and the {EXTREMES} idlest");
-        html! { (drawn(&job.figures.times, &seats, noun)) (listed(job, &title, extremes)) }
+        html! {
+            (drawn(&job.figures.times, &seats, noun))
+            (listed(job, "Busiest", &seats[..EXTREMES]))
+            (listed(job, "Idlest", &seats[seats.len() - EXTREMES..]))
+        }
     };
     section("ranks", &format!("Where each {noun}'s time went"), &body)
 }
