@@ -97,6 +97,7 @@ fn serves_a_user_under_systemd(kernel: Kernel) {
 }
 
 #[test]
+#[ignore = "CI has time for only some guests: `cargo xtask test --long`"]
 fn the_hardened_unit_works_on_the_oldest_kernel() {
     serves_a_user_under_systemd(Kernel::V5_10);
 }
@@ -107,6 +108,7 @@ fn the_hardened_unit_works_on_the_newest_kernel() {
 }
 
 #[test]
+#[ignore = "CI has time for only some guests: `cargo xtask test --long`"]
 fn file_systems_that_refuse_root_or_hang_and_each_cgroup_layout() {
     let scratch = installed(Kernel::V6_12, "node.sh");
     for name in ["fuse", "beside", "sudo"] {
@@ -132,6 +134,7 @@ fn file_systems_that_refuse_root_or_hang_and_each_cgroup_layout() {
 }
 
 #[test]
+#[ignore = "CI has time for only some guests: `cargo xtask test --long`"]
 fn slurm_jobs_on_two_nodes_get_one_report_however_they_are_launched() {
     let scratch = installed(Kernel::V6_1, "slurm.sh");
     for name in ["around", "inside", "mpirun"] {

@@ -5,11 +5,11 @@ use serde_json::Value;
 use xtask::{mpi::Mpi, truth};
 
 /// LLVM's runtime has GCC's entry points too.
-const RUNTIMES: [&str; 2] = ["", "LD_PRELOAD=libomp.so.5"];
+const RUNTIMES: [&str; 2] = ["-fopenmp", "-fopenmp -Wl,--as-needed -l:libomp.so.5"];
 const MARGIN: f64 = 0.04;
 
-fn team(flags: &str, settings: &str, arguments: &str) -> Measured {
-    let team = program(Mpi::Mpich, "team.c", "-fopenmp");
+fn team(runtime: &str, flags: &str, settings: &str, arguments: &str) -> Measured {
+    let team = program(Mpi::Mpich, "team.c", runtime);
     let launch =
         format!("{} -np 1 env OMP_NUM_THREADS=2 OMP_PROC_BIND=true", Mpi::Mpich.tool("mpirun"));
     measure(flags, &format!("{launch} {settings} {team} {arguments}"))
@@ -27,7 +27,7 @@ fn idle_threads_are_not_useful_in_either_runtime_whether_they_spin_or_sleep() {
         RUNTIMES.into_iter().flat_map(|it| policies.map(|policy| (it, policy)))
     {
         let measured =
-            team(flags, &format!("{runtime} OMP_WAIT_POLICY={policy}"), "120 3000 2000 7000 1000");
+            team(runtime, flags, &format!("OMP_WAIT_POLICY={policy}"), "120 3000 2000 7000 1000");
         let [elapsed, mpi, serial, parallel] =
             ["elapsed", "mpi", "serial", "parallel"].map(|it| truth::sum(&measured.stdout, it));
         let (all, busy) = (2.0 * elapsed, serial + parallel + 2.0 * mpi);
@@ -44,7 +44,7 @@ fn idle_threads_are_not_useful_in_either_runtime_whether_they_spin_or_sleep() {
 
 #[test]
 fn handing_out_empty_chunks_is_scheduling() {
-    let measured = team("", "", "100 0 0 2000 2000 500000");
+    let measured = team(RUNTIMES[0], "", "", "100 0 0 2000 2000 500000");
     let lost = 1.0
         - truth::sum(&measured.stdout, "parallel") / 2.0 / truth::sum(&measured.stdout, "elapsed");
     let open_mp = &measured.summary()["hybrid"]["open_mp"];
@@ -54,8 +54,12 @@ fn handing_out_empty_chunks_is_scheduling() {
 #[test]
 fn threads_without_cpus_of_their_own_waste_none() {
     let cpu = nix::sched::sched_getcpu().unwrap();
-    let measured =
-        team("", &format!("OMP_WAIT_POLICY=passive taskset -c {cpu}"), "60 5000 0 2000 0");
+    let measured = team(
+        RUNTIMES[0],
+        "",
+        &format!("OMP_WAIT_POLICY=passive taskset -c {cpu}"),
+        "60 5000 0 2000 0",
+    );
     assert!(
         measured.summary()["hybrid"].is_null()
             && measured.ranks()[0]["modules"]["openmp"].is_null()
@@ -95,7 +99,7 @@ fn time_in_a_gpu_runtime_is_offload_however_that_is_linked() {
 
 #[test]
 fn the_timeline_shows_when_a_rank_worked() {
-    let measured = team("", "", "1 0 1000000 1000000 1000000");
+    let measured = team(RUNTIMES[0], "", "", "1 0 1000000 1000000 1000000");
     let spells: Vec<_> = items(&measured.ranks()[0]["timeline"]).collect();
     let lengths: f64 = spells.iter().map(|it| number(&it["length_ns"])).sum();
     assert!((lengths - number(&measured.ranks()[0]["window"]["elapsed_ns"])).abs() < 1.0);

@@ -250,11 +250,13 @@ fn lends_on_eight_cpus(kernel: Kernel) {
 }
 
 #[test]
+#[ignore = "CI has time for only some guests: `cargo xtask test --long`"]
 fn on_eight_cpus_where_yielding_does_not_give_way() {
     lends_on_eight_cpus(Kernel::V6_1);
 }
 
 #[test]
+#[ignore = "CI has time for only some guests: `cargo xtask test --long`"]
 fn on_eight_cpus_of_the_newest_kernel() {
     lends_on_eight_cpus(Kernel::Newest);
 }

@@ -66,6 +66,7 @@ fn every_function_has_its_effect_for_a_user_with_no_agent() {
 }
 
 #[test]
+#[ignore = "CI has time for only some guests: `cargo xtask test --long`"]
 fn on_eight_cpus_from_the_package() {
     let skew = linked(Mpi::OpenMpi, "skew.c", "-fopenmp -DBY_THREAD_CLOCK -DWITH_DLB", "dlb_mpi");
     let scratch = installed(

@@ -196,6 +196,7 @@ fn are_enforced(kernel: Kernel, version: u32) {
 }
 
 #[test]
+#[ignore = "CI has time for only some guests: `cargo xtask test --long`"]
 fn cpusets_of_version_1() {
     are_enforced(Kernel::V5_10, 1);
 }

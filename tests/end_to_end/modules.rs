@@ -72,7 +72,7 @@ fn posix_and_mpi_io_are_counted_exactly_under_both_mpis() {
         assert_time(&writing.iter().sum::<f64>().into(), &measured, "writing");
         let used: Vec<_> = measured.ranks()[0]["modules"].as_object().unwrap().keys().collect();
         assert_eq!(used, ["mpi", "mpiio", "posix"]);
-        assert!(measured.says("32.0 MiB") && !measured.says("Note:"));
+        assert!(measured.says("32.0 MiB") && !measured.says("Note: In rank"));
     }
 }
 

@@ -68,6 +68,7 @@ fn jobs_survive_on_the_oldest_kernel_too() {
 }
 
 #[test]
+#[ignore = "CI has time for only some guests: `cargo xtask test --long`"]
 fn on_the_newest_kernel() {
     lends_and_survives(Kernel::Newest);
 }

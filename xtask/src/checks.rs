@@ -12,7 +12,7 @@ pub(crate) fn all(shell: &Shell, filters: &[String], long: bool) -> Result<()> {
     if filters.is_empty() && !long {
         lint(shell)?;
     }
-    cmd!(shell, "cargo test --locked -- {filters...}").run()?;
+    cmd!(shell, "cargo test --locked --lib --examples -- {filters...}").run()?;
     // The jobs take both cores, so one runs at a time.
     let tests = cmd!(shell, "cargo test --locked --package ballast-tests");
     let sudo =

@@ -32,8 +32,9 @@ pub struct Frame {
     pub inner: Nanos,
     /// What it works on.
     pub subject: Subject,
-    /// Its arguments. Of one that is `INDIRECT`, the first is the handle itself.
-    pub arguments: [u64; 6],
+    /// Its arguments. Of one that is `INDIRECT`, the first is the handle itself. The last two are
+    /// zero, and let a mask bound the index: old verifiers lose track of a comparison.
+    pub arguments: [u64; 8],
     /// One more than the size of its datatype, once that is known. For a system call, the address of
     /// its `struct file`.
     pub detail: u64,
@@ -47,7 +48,7 @@ impl Frame {
     /// The argument with this number, from one.
     #[inline(always)]
     pub fn argument(&self, number: u8) -> u64 {
-        self.arguments.get(usize::from(number.wrapping_sub(1))).copied().unwrap_or(0)
+        self.arguments[usize::from(number.wrapping_sub(1)) % 8]
     }
 }
 
@@ -68,7 +69,7 @@ impl Nest {
     #[inline(always)]
     #[expect(clippy::cast_possible_truncation, reason = "the depth is small")]
     pub fn top(&mut self) -> Option<&mut Frame> {
-        self.frames.get_mut(self.depth.wrapping_sub(1) as usize)
+        self.depth.checked_sub(1).map(|index| &mut self.frames[index as usize % DEPTH])
     }
 
     /// Opens a call, unless its layer has one open already.

@@ -70,7 +70,7 @@ fn begin(context: &ProbeContext) -> Option<()> {
     }
     let frame = value(watched.nest.push(site, entry, tells_size).map(core::ptr::from_mut))?;
     frame.arguments =
-        [registers.rdi, registers.rsi, registers.rdx, registers.rcx, registers.r8, registers.r9];
+        [registers.rdi, registers.rsi, registers.rdx, registers.rcx, registers.r8, registers.r9, 0, 0];
     frame.began = now;
     if meaning.has(Meaning::INDIRECT) {
         frame.arguments[0] = task::user_word(frame.arguments[0]).unwrap_or(0);
