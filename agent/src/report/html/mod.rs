@@ -228,7 +228,7 @@ fn worlds(job: &JobSummary) -> Option<Markup> {
     let rows = table(&headings, all, (MAX_WORLDS, "world"), |(world, number): (_, usize)| {
         html! {
             th { (number) " " small { (name(&programs(world.ranks.iter()).unwrap_or_default())) } }
-            td.narrow { (split_bar(&job.figures.times, &world.figures.times)) }
+            td.wide { (split_bar(&job.figures.times, &world.figures.times)) }
             td { (world.ranks.iter().map(RankSummary::count).sum::<usize>()) }
             td { (time(world.figures.elapsed_ns)) }
             (shares(world.figures.efficiency, |it| it))
@@ -251,7 +251,7 @@ fn regions(job: &JobSummary) -> Option<Markup> {
         let useful = whole.times.load().efficiency();
         html! {
             th { (name(region.name)) @if job.worlds.len() > 1 { " " small { "in world " (world) } } }
-            td.narrow { (bar(useful.into_iter().flat_map(|it| [("useful", long * it), ("mpi", long * (1.0 - it))]))) }
+            td.wide { (bar(useful.into_iter().flat_map(|it| [("useful", long * it), ("mpi", long * (1.0 - it))]))) }
             td { (time(whole.times.elapsed_ns)) }
             td { (digits(whole.ranks)) }
             (shares(whole.efficiency, |value| Estimate { value, error: 0.0 }))
