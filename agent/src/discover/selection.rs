@@ -104,14 +104,15 @@ pub struct Selection {
 pub struct Selected<'a> {
     /// Its number in the kernel.
     pub layer: Layer,
-    name: &'a str,
+    /// What the user calls it.
+    pub name: &'a str,
     /// Present unless it is built in.
     pub definition: Option<&'a Definition>,
 }
 
 impl Selected<'_> {
     /// Its name in a record.
-    pub fn name(&self) -> String {
+    pub fn key(&self) -> String {
         [self.definition.map_or("", |_| LIBRARY_PREFIX), self.name].concat()
     }
 }
@@ -206,7 +207,7 @@ mod tests {
     #[test]
     fn a_file_reaches_the_agent_whole_however_it_was_saved() {
         let selection = select(SOUND).unwrap();
-        let names = selection.modules().map(|it| it.name()).collect_vec();
+        let names = selection.modules().map(|it| it.key()).collect_vec();
         assert_eq!(names, ["posix", "mpiio", "pnetcdf", "hdf5", "library:fft"]);
         let saved = format!("\u{feff}{}", SOUND.replace('\n', " \r\n").replace("*\"", "* \""));
         assert_eq!(select(&saved).unwrap(), selection);

@@ -4,7 +4,7 @@ use super::words::{bytes, count, percent, plain, who};
 use crate::cpus::CpuSet;
 use crate::record::{
     Role, layers,
-    modules::catalogue::IO_LAYERS,
+    modules::catalogue::{IO_LAYERS, MPI_IO},
     summary::{JobSummary, RankSummary, WorldSummary},
 };
 use ballast_common::units::Nanos;
@@ -116,6 +116,9 @@ fn imbalance(world: &WorldSummary) -> Option<Cause> {
 fn communication(world: &WorldSummary) -> Option<Cause> {
     let busiest = world.figures.efficiency?.communication_efficiency;
     let (function, _) = world.figures.functions.iter().max_by_key(|(_, it)| it.time_ns)?;
+    if function.starts_with("MPI_File_") && world.figures.modules.get(MPI_IO.name).is_some() {
+        return None;
+    }
     let sentence = format!(
         "Even the busiest rank spends {} of its time in MPI, and {} leads: communicate less often, \
          give each rank more work, or look for an imbalance that moves from step to step.",

@@ -14,6 +14,13 @@ use bytemuck::{Pod, Zeroable};
 /// How many layers a process can have.
 pub const LAYERS: usize = 16;
 
+/// An item of an array whose length is a power of two. Old verifiers lose track of what the compiler
+/// has proved of an index, so the mask has to stay.
+#[inline(always)]
+pub fn item<T, const N: usize>(array: &mut [T; N], index: usize) -> &mut T {
+    &mut array[core::hint::black_box(index) % N]
+}
+
 /// One module, as one process numbers them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 #[repr(transparent)]

@@ -1,7 +1,7 @@
 //! One layer's operations on one file, in one process. The rules for sizes and for sequential access
 //! are Darshan's.
 
-use super::Action;
+use super::{Action, item};
 use crate::units::Nanos;
 use bytemuck::{Pod, Zeroable};
 
@@ -62,8 +62,8 @@ pub struct Flow {
     pub sequential: u64,
     /// Those that began right after it.
     pub consecutive: u64,
-    /// Accesses by size.
-    pub sizes: [u64; 10],
+    /// Accesses by size, in the first ten.
+    pub sizes: [u64; 16],
 }
 
 /// Adds to a counter that other threads may be adding to.
@@ -77,9 +77,7 @@ impl Flow {
         // A sum of signs has no branch for the verifier to follow.
         let above =
             SIZE_LIMITS.iter().fold(0, |sum, limit| sum + (limit.wrapping_sub(bytes) >> 63));
-        if let Some(bucket) = usize::try_from(above).ok().and_then(|it| self.sizes.get_mut(it)) {
-            add(bucket, 1);
-        }
+        add(item(&mut self.sizes, usize::try_from(above).unwrap_or(0)), 1);
     }
 
     /// Notes where that access began.
@@ -115,7 +113,7 @@ pub struct File {
     /// The calls that succeeded, by [`Action`].
     pub calls: [u64; Action::COUNT],
     /// Their time, by [`Action::span`].
-    pub spans: [Span; 6],
+    pub spans: [Span; 8],
     /// Reads and writes.
     pub flows: [Flow; 2],
     /// Its name.
@@ -126,14 +124,13 @@ impl File {
     /// Counts a call.
     #[inline(always)]
     pub fn count(&mut self, action: Action, began: Nanos, ended: Nanos, add: Add) {
-        add(&mut self.calls[usize::from(action.0) % Action::COUNT], 1);
-        if let Some(span) = self.spans.get_mut(action.span()) {
-            add(&mut span.time_ns, (ended - began).0);
-            if span.first == Nanos::ZERO {
-                span.first = began;
-            }
-            span.last = ended;
+        add(item(&mut self.calls, action.0.into()), 1);
+        let span = item(&mut self.spans, action.span());
+        add(&mut span.time_ns, (ended - began).0);
+        if span.first == Nanos::ZERO {
+            span.first = began;
         }
+        span.last = ended;
     }
 
     /// The time in define mode up to `now`, in a layer that is in `epoch`.
@@ -168,7 +165,7 @@ mod tests {
             flow.count(bytes, ADD);
             flow.place(offset, bytes, ADD);
         }
-        assert_eq!(flow.sizes, [2, 1, 0, 0, 1, 0, 0, 0, 0, 1]);
+        assert_eq!(flow.sizes[..10], [2, 1, 0, 0, 1, 0, 0, 0, 0, 1]);
         assert_eq!((flow.sequential, flow.consecutive, flow.extent), (2, 1, (1 << 30) + 1));
     }
 

@@ -17,7 +17,7 @@ use ballast_common::{
     call::Site,
     event::{FileKey, Kind},
     layer::{
-        Action, Layer, Meaning,
+        Action, Layer, Meaning, item,
         nest::{DEPTH, Frame, Subject},
         tally::{NAME_BYTES, OBJECT_OVERFLOW, OVERFLOW, UNNAMED, mix},
     },
@@ -164,7 +164,7 @@ pub fn book(watched: &mut Watched, frame: &mut Frame, end: Nanos, result: Option
     if let Some(direction) = action.direction().filter(|_| meaning.count != 0) {
         let count = frame.argument(meaning.count) & if meaning.has(Meaning::LARGE) { u64::MAX } else { LOW_HALF };
         if frame.detail != 0 || count == 0 {
-            file.flows[direction].count(count.wrapping_mul(frame.detail.wrapping_sub(1)), add);
+            item(&mut file.flows, direction).count(count.wrapping_mul(frame.detail.wrapping_sub(1)), add);
         } else {
             add(&mut file.unsized_calls, 1);
         }

@@ -68,7 +68,10 @@ pub(crate) use entry;
 /// Adds to a counter that the process's other threads share.
 #[inline(always)]
 pub fn add(counter: &mut u64, amount: u64) {
-    // SAFETY: the reference is aligned and valid. With its result unused, this is the one atomic
-    // instruction that Linux 5.10 has.
-    unsafe { atomic_xadd::<_, _, { Relaxed }>(counter, amount) };
+    // Linux 5.10 has one atomic instruction: an addition whose result is unused. LLVM would make
+    // another of adding a constant zero.
+    if amount != 0 {
+        // SAFETY: the reference is aligned and valid.
+        unsafe { atomic_xadd::<_, _, { Relaxed }>(counter, amount) };
+    }
 }

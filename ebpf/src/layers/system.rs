@@ -15,7 +15,7 @@ use aya_ebpf::{bindings::pt_regs, macros::raw_tracepoint, programs::RawTracePoin
 use ballast_common::{
     call::Site,
     layer::{
-        Action, Entry, Layer, Meaning,
+        Action, Entry, Layer, Meaning, item,
         nest::Frame,
         system,
         tally::{OVERFLOW, mix},
@@ -142,7 +142,7 @@ pub fn book(watched: &Watched, frame: &Frame, end: Nanos, result: Option<u64>) {
     };
     file.count(action, frame.began, end, add);
     if let Some(direction) = action.direction() {
-        let flow = &mut file.flows[direction];
+        let flow = item(&mut file.flows, direction);
         flow.count(bytes, add);
         // Only now is the position right for a file that is appended to.
         let offset = match frame.arguments[3] {

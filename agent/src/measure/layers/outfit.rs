@@ -7,13 +7,12 @@ use crate::{
         calls::{self, Call, Calls},
         files::{self, ImageKey},
         library::Backing,
-        selection::{Selected, Selection},
+        selection::{Definition, Selected, Selection},
         survey::Mapping,
     },
     kernel::{self, closer, layers::Hooks, maps::Run, uprobes::Attachment},
     lock,
     measure::probes::Fitter,
-    record::modules::catalogue,
 };
 use anyhow::{Context, Result};
 use ballast_common::{
@@ -142,7 +141,7 @@ impl Outfit {
             let is_new = self.plan.epochs[module.layer.index()] == 0;
             let files =
                 mappings.iter().filter(|it| holds(it, module)).take(MAX_FILES).collect_vec();
-            let title = catalogue::title(&module.name()).to_owned();
+            let title = format!("module {}", module.name);
             let mut has_news = false;
             for mapping in &files {
                 match self.find(mapping, module) {
@@ -295,20 +294,18 @@ impl Outfit {
         attached
     }
 
-    /// What a user's module names, and is not probed.
+    /// What a module names, and is not probed.
     fn lacks(&self, module: Selected) -> Vec<String> {
-        let Some(definition) = module.definition else { return Vec::new() };
         let files =
             self.found.iter().filter(|it| it.0.0 == module.layer).map(|it| it.1).collect_vec();
-        let (name, found) =
-            (&definition.name, || files.iter().copied().flatten().map(|it| &it.calls));
-        if files.is_empty() {
+        let (name, found) = (module.name, || files.iter().copied().flatten().map(|it| &it.calls));
+        if let Some(definition) = module.definition.filter(|_| files.is_empty()) {
             return vec![format!(
                 "module {name} found no library {}",
                 definition.libraries.join(" or ")
             )];
         }
-        let patterns = definition.patterns().map(|it| it.0);
+        let patterns = module.definition.into_iter().flat_map(Definition::patterns).map(|it| it.0);
         let unmatched =
             patterns.filter(|it| found().all(|calls| !calls.matched.contains(*it))).join(", ");
         let refused = found().flat_map(|it| &it.refused).sorted().dedup().join(", ");

@@ -189,7 +189,7 @@ impl Watch {
     ) -> (Modules, Vec<String>) {
         let (legend, mut modules) = (lock(&self.legend), Modules::default());
         let names: HashMap<_, _> =
-            self.selection.modules().map(|it| (it.layer, it.name())).collect();
+            self.selection.modules().map(|it| (it.layer, it.key())).collect();
         for (&layer, name) in &names {
             let (mut section, gaps) = (Section::default(), legend.gaps[layer.index()]);
             let module = Module::named(name).unwrap_or(&catalogue::POSIX);
