@@ -5,7 +5,7 @@ use super::{
     advice::advice,
     caveats::caveats,
     efficiencies, layers, steering,
-    words::{count, percent, plain, time},
+    words::{self, count, percent, plain, time},
 };
 use crate::record::{
     Edge, Estimate, Record,
@@ -30,12 +30,7 @@ const YELLOW: Style = AnsiColor::Yellow.on_default();
 const RED: Style = AnsiColor::Red.on_default();
 
 pub(super) fn render(job: &JobSummary) -> String {
-    let quoted = job
-        .record
-        .command
-        .iter()
-        .map(|word| shlex::try_quote(word).unwrap_or(word.into()))
-        .join(" ");
+    let quoted = words::command(job.record);
     let name = job.record.job.as_ref().map(|id| format!(", job {id}")).unwrap_or_default();
     let title = format!("Ballast{name}{}{quoted}", if quoted.is_empty() { "" } else { ": " });
     let mut heading = vec![format!("{BOLD}{}{BOLD:#}", plain(&title, WIDTH))];
@@ -87,7 +82,7 @@ fn without_mpi(record: &Record) -> Vec<String> {
     times.into_iter().chain(paragraphs("", vec![why.into()])).collect()
 }
 
-fn scope(job: &JobSummary) -> String {
+pub(super) fn scope(job: &JobSummary) -> String {
     let worlds = if job.worlds.len() > 1 {
         format!(" in {} worlds", job.worlds.len())
     } else {
@@ -110,16 +105,8 @@ fn scope(job: &JobSummary) -> String {
 }
 
 fn efficiency(estimate: Estimate) -> String {
-    let style = match estimate.value {
-        0.8.. => GREEN,
-        0.6.. => YELLOW,
-        _ => RED,
-    };
-    let error = if estimate.error >= 0.0005 {
-        format!("±{:.1}", estimate.error * 100.0)
-    } else {
-        String::new()
-    };
+    let style = words::graded(estimate.value, [GREEN, YELLOW, RED]);
+    let error = words::error(estimate.error).unwrap_or_default();
     format!("{style}{:>6}{style:#} {DIM}{error:<5}{DIM:#}", percent(estimate.value))
 }
 
@@ -210,7 +197,7 @@ fn worlds(job: &JobSummary) -> Vec<String> {
 }
 
 fn bar(split: Split) -> String {
-    let [useful, runtime, mpi, unknown] = super::words::bar(split, BAR_WIDTH);
+    let [useful, runtime, mpi, unknown] = words::bar(split, BAR_WIDTH);
     format!(
         "{GREEN}{useful}{GREEN:#}{YELLOW}{runtime}{YELLOW:#}{RED}{mpi}{RED:#}{DIM}{unknown}{DIM:#}"
     )

@@ -1,7 +1,8 @@
 //! Numbers and users' text, as people read them.
 
-use crate::record::Rank;
+use crate::record::{Rank, Record};
 use ballast_common::{activity::Split, units::Nanos};
+use itertools::Itertools;
 
 /// A time, to three or four digits.
 pub fn time(time: Nanos) -> String {
@@ -25,6 +26,25 @@ pub fn bytes(bytes: u64) -> String {
 /// A share, as a percentage.
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
+}
+
+/// An efficiency's error in percentage points, if that shows.
+pub fn error(error: f64) -> Option<String> {
+    (error >= 0.0005).then(|| format!("±{:.1}", error * 100.0))
+}
+
+/// One of three marks, for an efficiency that is good, fair or poor.
+pub fn graded<T>(share: f64, [good, fair, poor]: [T; 3]) -> T {
+    match share {
+        0.8.. => good,
+        0.6.. => fair,
+        _ => poor,
+    }
+}
+
+/// A job's command, as a shell would take it.
+pub fn command(record: &Record) -> String {
+    record.command.iter().map(|word| shlex::try_quote(word).unwrap_or(word.into())).join(" ")
 }
 
 /// So many of `of` steps as `share` stands for.

@@ -95,6 +95,7 @@ impl Action {
     pub const ENDDEF: Self = Self(9);
     pub const INDEPENDENT_WAIT: Self = Self(10);
     pub const COLLECTIVE_WAIT: Self = Self(11);
+    pub const DATA_SYNC: Self = Self(12);
     /// All are below this.
     pub const COUNT: usize = 32;
 

@@ -30,12 +30,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-const ACTIONS: [(&str, Action); 12] = [
+const ACTIONS: [(&str, Action); 13] = [
     ("other_calls", Action::OTHER),
     ("opens", Action::OPEN),
     ("creates", Action::CREATE),
     ("closes", Action::CLOSE),
     ("syncs", Action::SYNC),
+    ("data_syncs", Action::DATA_SYNC),
     ("seeks", Action::SEEK),
     ("stats", Action::STAT),
     ("views", Action::VIEW),

@@ -64,6 +64,7 @@ const FILES: [Group; 9] = [
             "creates",
             "closes",
             "syncs",
+            "data_syncs",
             "seeks",
             "stats",
             "views",

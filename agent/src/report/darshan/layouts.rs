@@ -69,9 +69,8 @@ const POSIX_COUNTS: &[Cell] = &[
     Count(&["seeks"]),
     Count(&["stats"]),
     Unobserved(1), // MMAPS
-    // Readers add FSYNCS and FDSYNCS up, and only their sum is known.
     Count(&["syncs"]),
-    Count(&[]),
+    Count(&["data_syncs"]),
     Unobserved(4), // Renames, MODE
     BYTES,
     Highest("read_extent"),

@@ -102,7 +102,7 @@ fn job_region(job: &JobSummary, size: u64) -> Vec<u8> {
     let numbers = [&[number(&record.user)][..], &start, &end, &[signed(size), number(&record.job)]];
     let mut bytes = numbers.concat().into_iter().flat_map(i64::to_le_bytes).collect_vec();
     bytes.extend(metadata(job));
-    let command = plain(&super::html::command(record), JOB_BYTES);
+    let command = plain(&super::words::command(record), JOB_BYTES);
     let room = command.floor_char_boundary(JOB_BYTES - bytes.len() - MOUNTS.len());
     bytes.extend(command[..room].bytes().chain(MOUNTS.bytes()));
     bytes

@@ -11,7 +11,8 @@ use super::{
     advice::advice,
     caveats::caveats,
     efficiencies, steering,
-    words::{count, percent, plain, time},
+    text::scope,
+    words::{self, command, percent, plain, time},
 };
 use crate::record::{
     Estimate, Record,
@@ -80,11 +81,6 @@ pub(super) fn render(job: &JobSummary) -> String {
     page.into_string() + "\n"
 }
 
-/// The job's command, as a shell would take it.
-pub(super) fn command(record: &Record) -> String {
-    record.command.iter().map(|word| shlex::try_quote(word).unwrap_or(word.into())).join(" ")
-}
-
 fn programs<'a>(ranks: impl Iterator<Item = &'a RankSummary<'a>>) -> Option<String> {
     let names = ranks.map(|it| plain(&it.record.program, 60)).filter(|it| !it.is_empty());
     Some(names.unique().take(4).join(" + ")).filter(|it| !it.is_empty())
@@ -111,11 +107,6 @@ fn heading(job: &JobSummary, programs: &str) -> Markup {
     }
 }
 
-fn scope(job: &JobSummary) -> String {
-    let (ranks, nodes) = (count(job.rank_count(), "rank"), count(job.hosts().len(), "node"));
-    format!("{ranks} on {nodes}, {}", time(job.figures.elapsed_ns))
-}
-
 fn without_ranks(record: &Record) -> Markup {
     let cpu =
         record.cpu.into_iter().flat_map(|it| [("User", it.user_ns), ("System", it.system_ns)]);
@@ -133,11 +124,7 @@ fn sentences(id: &str, title: &str, sentences: &[String]) -> Option<Markup> {
 }
 
 fn grade(share: f64) -> &'static str {
-    match share {
-        0.8.. => "good",
-        0.6.. => "fair",
-        _ => "poor",
-    }
+    words::graded(share, ["good", "fair", "poor"])
 }
 
 /// A cell for an efficiency, with its error if that shows.
@@ -146,7 +133,7 @@ fn efficiency(estimate: Option<Estimate>) -> Markup {
         td {
             @if let Some(Estimate { value, error }) = estimate {
                 b class=(grade(value)) { (percent(value)) }
-                @if error >= 0.0005 { " " small { (format!("±{:.1}", error * 100.0)) } }
+                @if let Some(error) = words::error(error) { " " small { (error) } }
             } @else { "?" }
         }
     }
