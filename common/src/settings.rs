@@ -105,6 +105,7 @@ offsets! {
     inode_mode = "inode"."i_mode";
     sb_magic = "super_block"."s_magic";
     dentry_name = "dentry"."d_name";
+    dentry_inode = "dentry"."d_inode";
     dentry_parent = "dentry"."d_parent";
     mount_mnt = "mount"."mnt";
     mount_parent = "mount"."mnt_parent";

@@ -68,6 +68,19 @@ fn threads_without_cpus_of_their_own_waste_none() {
 }
 
 #[test]
+fn unbound_ranks_with_a_thread_for_every_cpu_waste_none_either() {
+    let team = program(Mpi::Mpich, "team.c", RUNTIMES[0]);
+    let launch = format!("taskset -c 0-1 {} -np 2", Mpi::Mpich.tool("mpirun"));
+    let measured = measure(
+        "",
+        &format!(
+            "{launch} env OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive {team} 100 8000 0 1000 1000"
+        ),
+    );
+    assert!(number(&measured.summary()["efficiency"]["parallel_efficiency"]["value"]) > 0.75);
+}
+
+#[test]
 fn time_in_a_gpu_runtime_is_offload_however_that_is_linked() {
     let scratch = Scratch::new();
     let compile = format!("{} -O2 {}", Mpi::Mpich.tool("mpicc"), input("offload.c"));

@@ -122,6 +122,11 @@ fn hdf5(name: &str, plain: Meaning) -> Option<Meaning> {
         (_, "flush") => Action::SYNC,
         ("D", "read" | "read_chunk") => Action::transfer(false, Manner::Plain),
         ("D", "write" | "write_chunk") => Action::transfer(true, Manner::Plain),
+        // `_multi` and `_async`, whose first argument is no handle.
+        ("D", _) if verb.starts_with("read_") || verb.starts_with("write_") => {
+            let action = Action::transfer(verb.starts_with('w'), Manner::Plain);
+            return Some(Meaning { action, flags: 0, ..plain });
+        }
         _ => Action::OTHER,
     };
     Some(Meaning { action, flags, ..plain })

@@ -49,6 +49,8 @@ pub struct LayerPrograms {
     pub costs: Table<Key, Cost>,
     /// Their files.
     pub files: Table<Key, File>,
+    /// Their rows for the files that have none of their own.
+    pub reserved: Table<Key, File>,
     /// The uprobe program for entries.
     pub begins: OwnedFd,
     /// The one for exits.
@@ -74,7 +76,8 @@ impl Recipe {
             "PLANS" | "PURSES" => Some(self.processes),
             "ENTRIES" => Some(8192 * ranks),
             "COSTS" | "HANDLES" | "RETURNS" => Some(1024 * ranks),
-            "FILES" => Some(1024 * ranks.min(64)),
+            "FILES" => Some(1024 * ranks.min(32)),
+            "RESERVED" => Some(12 * 8 * ranks),
             // Each CPU keeps up to 128 free entries to itself: kernel/bpf/bpf_lru_list.c.
             "NESTS" => Some(160 * ranks),
             _ => None,
@@ -96,6 +99,7 @@ impl Recipe {
             entries: Arena::among(&maps, "ENTRIES")?,
             costs: Table::among(&maps, "COSTS")?,
             files: Table::among(&maps, "FILES")?,
+            reserved: Table::among(&maps, "RESERVED")?,
             begins: load("layer_begins", Kind::uprobe(self.has_multi))?,
             ends: load("layer_ends", Kind::uprobe(self.has_multi))?,
             system: HOOKS

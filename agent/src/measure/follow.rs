@@ -162,11 +162,11 @@ impl Follower {
         tracing::trace!("a pass over process {} begins", self.pid);
         let mut hold = None;
         let (maps, tgid) = (Arc::clone(&self.workshop.maps), self.tgid);
-        let window = || maps.processes.get(&tgid).map(|it| it.window).ok();
-        if let Some((outfit, window)) = self.outfit.as_mut().zip(window())
+        let read_process = || maps.processes.get(&tgid).ok();
+        if let Some((outfit, process)) = self.outfit.as_mut().zip(read_process())
             && events.iter().any(|event| event.kind == Kind::COSTLY)
         {
-            outfit.shed(&window)?;
+            outfit.shed(&process)?;
         }
         if !self.has_adopted() {
             (self.wants_retry, self.place) = (false, None);
@@ -209,7 +209,7 @@ impl Follower {
         }
         self.load_tables(&mappings, mappings.iter().filter(|it| it.has_entries()), tell)?;
         if let Some(outfit) = &mut self.outfit {
-            let problems = outfit.update(&mappings, events, window)?;
+            let problems = outfit.update(&mappings, events, read_process)?;
             problems.into_iter().filter(|_| self.is_alive()).for_each(|it| tell(News::Problem(it)));
         }
         drop(hold);

@@ -118,6 +118,7 @@ impl Ledger {
                 member.take_in(*process, by_process.remove(tgid).unwrap_or_default(), now, names);
             }
         }
+        self.find_neighbours();
         self.read_rows(now, node)?;
         let ended = self.members.extract_if(|tgid, _| has_ended(*tgid));
         Ok(ended
@@ -127,6 +128,17 @@ impl Ledger {
                 member
             })
             .collect())
+    }
+
+    /// Only teams need them. Until Init has returned, MPI moves ranks over all CPUs.
+    fn find_neighbours(&mut self) {
+        if self.members.values().any(|it| it.admission.open_mp) {
+            let ranks: Vec<_> = self.members.values_mut().filter(|it| it.is_past_init()).collect();
+            let all: Vec<_> = ranks.iter().map(|it| it.cpus()).collect();
+            for (rank, own) in ranks.into_iter().zip(&all).filter(|it| it.0.admission.open_mp) {
+                rank.around.update(own, &all);
+            }
+        }
     }
 
     /// There can be many, so they are read within a small share of the time, and when a window closes.

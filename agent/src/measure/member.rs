@@ -8,10 +8,12 @@ use super::{
     },
     ledger::Admission,
     sheets,
+    team::Neighbourhood,
     timed::{self, Timed},
     timeline::Timeline,
 };
 use crate::{
+    cpus::CpuSet,
     discover::{
         identity::Identity,
         names::{self, Functions},
@@ -79,6 +81,8 @@ pub struct Member {
     live: Vec<Timed>,
     ended: Vec<Timed>,
     timeline: Timeline,
+    /// The ranks that it shares CPUs with.
+    pub(super) around: Neighbourhood,
     /// The cost of probes in the live threads, and in those that have ended.
     probe_time: [Nanos; 2],
     process: Process,
@@ -101,6 +105,7 @@ impl Member {
             live,
             ended,
             timeline: Timeline::default(),
+            around: Neighbourhood::default(),
             probe_time,
             process,
             read_at,
@@ -116,6 +121,15 @@ impl Member {
     /// Its live threads.
     pub fn live(&self) -> impl Iterator<Item = &record::Thread> + Clone {
         self.live.iter().map(|it| &it.thread)
+    }
+
+    /// The CPUs that its own threads have worked on.
+    pub(super) fn cpus(&self) -> CpuSet {
+        let threads = self.live.iter().chain(&self.ended).map(|it| &it.thread);
+        threads
+            .filter(|it| matches!(it.role, Role::Caller | Role::Worker))
+            .map(|it| &it.cpus)
+            .collect()
     }
 
     /// How soon its timeline wants another reading.
@@ -175,7 +189,7 @@ impl Member {
         names: &Functions,
     ) {
         if process.window.start != self.process.window.start {
-            (self.ended, self.probe_time[1], self.timeline) = Default::default();
+            (self.ended, self.probe_time[1], self.timeline, self.around) = Default::default();
         }
         (self.process, self.read_at, self.probe_time[0]) = (process, now, Nanos::ZERO);
         self.live.clear();
@@ -206,7 +220,11 @@ impl Member {
     pub(super) fn take_rows(&mut self, all: &mut HashMap<u32, Rows>, node: &Node) {
         let Some(watch) = &self.watch else { return };
         let window = self.process.window;
-        let moment = Moment { end: window.start + self.elapsed(), boot_unix: node.boot_unix };
+        let moment = Moment {
+            start: window.start,
+            end: window.start + self.elapsed(),
+            boot_unix: node.boot_unix,
+        };
         self.probed = watch.sections(&watch.take(all), moment);
         if !self.is_open() {
             if self.admission.is_starting && window.init != Evidence::PROBE {
@@ -221,7 +239,7 @@ impl Member {
     fn counted(&self) -> Split {
         let mut rank = record::Rank::default();
         rank.window.elapsed_ns = self.elapsed();
-        timed::install(self.threads(), &mut rank);
+        timed::install(self.threads(), &self.around, &mut rank);
         Times::of_threads(&rank).split
     }
 
@@ -292,7 +310,7 @@ impl Member {
         let mut threads = self.threads();
         self.exact.iter().for_each(|sheet| sheets::apply(sheet, &mut rank, &mut threads));
         rank.timeline = self.timeline.spells(self.elapsed(), self.counted());
-        timed::install(threads, &mut rank);
+        timed::install(threads, &self.around, &mut rank);
         rank
     }
 }

@@ -1,7 +1,10 @@
 //! The exact times that the DLB library takes inside a rank. They replace what samples said of the
 //! same threads, or make a whole record where there are no kernel programs.
 
-use super::timed::{self, Timed};
+use super::{
+    team::Neighbourhood,
+    timed::{self, Timed},
+};
 use crate::record::{
     Edge, FunctionTime, Probes, Rank, Record, Region, Role, Thread, Window, World,
 };
@@ -106,7 +109,7 @@ fn rank(sheet: &Copy) -> Option<((String, u32), Rank)> {
     apply(sheet, &mut rank, &mut timed);
     // Threads that shared a lane have no id to be found by.
     timed.iter_mut().zip(threads).for_each(|(thread, exact)| overwrite(thread, exact));
-    timed::install(timed, &mut rank);
+    timed::install(timed, &Neighbourhood::default(), &mut rank);
     Some(((launch, size), rank))
 }
 

@@ -16,11 +16,34 @@ use ballast_common::{activity::Split, units::Nanos};
 use itertools::Itertools;
 use std::{cmp::Reverse, mem::take};
 
+/// The ranks that a rank shares CPUs with.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Neighbourhood {
+    /// How many they are, beside itself.
+    others: usize,
+    /// All their CPUs.
+    cpus: CpuSet,
+}
+
+impl Neighbourhood {
+    /// Takes in the CPUs that each rank on the node has run on, of which `own` is one.
+    pub(super) fn update(&mut self, own: &CpuSet, all: &[CpuSet]) {
+        let sharing = all.iter().filter(|it| !(*it & own).is_empty()).collect_vec();
+        self.others = self.others.max(sharing.len().saturating_sub(1));
+        self.cpus = sharing.into_iter().fold(take(&mut self.cpus), |sum, it| &sum | it);
+    }
+
+    /// How many of the CPUs that it ran on are the rank's to waste.
+    fn seats(&self, own: &CpuSet) -> usize {
+        (&self.cpus | own).len().div_ceil(self.others + 1).min(own.len())
+    }
+}
+
 /// The threads that work for the one at `first`.
 ///
 /// An idle thread wastes nothing unless it has a CPU to waste. So of the workers that last, only as
 /// many count as there are further CPUs, the busiest first.
-fn followers(threads: &[Timed], first: usize) -> Vec<usize> {
+fn followers(threads: &[Timed], first: usize, around: &Neighbourhood) -> Vec<usize> {
     let is_member = |&index: &usize| {
         let Timed { thread, parallel, .. } = &threads[index];
         index != first
@@ -33,20 +56,20 @@ fn followers(threads: &[Timed], first: usize) -> Vec<usize> {
     members.sort_by_key(|&it| {
         (threads[it].thread.role, Reverse(threads[it].thread.total().useful_ns))
     });
-    let mut seated = 1;
+    let (mut seated, seats) = (1, around.seats(&cpus));
     members.retain(|&it| {
         let Timed { thread, left_early, .. } = &threads[it];
         seated += usize::from(!left_early);
-        cpus.len() > 1 && (*left_early || thread.role == Role::Caller || seated <= cpus.len())
+        seats > 1 && (*left_early || thread.role == Role::Caller || seated <= seats)
     });
     members
 }
 
 /// Marks the team among `threads`, and gives `rank` its module. With no team, nobody is kept waiting
 /// by the time in the runtime, which is then useful.
-pub(super) fn form(threads: &mut [Timed], rank: &mut Rank) {
+pub(super) fn form(threads: &mut [Timed], around: &Neighbourhood, rank: &mut Rank) {
     let Some(first) = threads.iter().position(|it| it.thread.role == Role::Caller) else { return };
-    let (followers, elapsed) = (followers(threads, first), rank.window.elapsed_ns);
+    let (followers, elapsed) = (followers(threads, first, around), rank.window.elapsed_ns);
     if followers.is_empty() {
         for Timed { thread, .. } in threads.iter_mut().filter(|it| it.thread.counts()) {
             for state in [&mut thread.on_cpu, &mut thread.runnable, &mut thread.sleeping] {
@@ -114,7 +137,7 @@ mod tests {
     fn causes(threads: &mut [Timed]) -> Option<[u64; 4]> {
         let window = Window { elapsed_ns: Nanos(100), ..Window::default() };
         let mut rank = Rank { window, ..Rank::default() };
-        form(threads, &mut rank);
+        form(threads, &Neighbourhood::default(), &mut rank);
         let totals = &rank.modules.get(OPEN_MP.name)?.totals;
         Some(["threads", "mpi_wait_ns", "serial_ns", "imbalance_ns"].map(|it| totals.get(it)))
     }
@@ -126,6 +149,17 @@ mod tests {
             let mut threads = [first.clone(), thread(Role::Worker, 1, worker)];
             assert_eq!(causes(&mut threads), Some([2, 10, 30, 30]));
         }
+    }
+
+    #[test]
+    fn ranks_that_roam_over_the_same_cpus_share_them() {
+        let seats = |lists: &[&str]| {
+            let all = lists.iter().map(|it| it.parse().unwrap()).collect_vec();
+            let mut around = Neighbourhood::default();
+            around.update(&all[0], &all);
+            around.seats(&all[0])
+        };
+        assert_eq!([seats(&["0-7"; 8]), seats(&["0-3", "0-7"]), seats(&["0-5", "6-7"])], [1, 4, 6]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! A thread's times, with the details that a record keeps only for its rank as a whole.
 
-use super::team;
+use super::team::{self, Neighbourhood};
 use crate::record::{
     self, FunctionTime, Rank, Role, combined_error,
     modules::{Section, catalogue::GPU},
@@ -36,8 +36,8 @@ impl Timed {
 }
 
 /// Gives `rank` its threads, and the modules that their samples make.
-pub(super) fn install(mut threads: Vec<Timed>, rank: &mut Rank) {
-    team::form(&mut threads, rank);
+pub(super) fn install(mut threads: Vec<Timed>, around: &Neighbourhood, rank: &mut Rank) {
+    team::form(&mut threads, around, rank);
     let counted = || threads.iter().filter(|it| it.thread.counts());
     let offloading = || counted().filter(|it| !it.thread.total().offload_ns.is_zero());
     let time: Nanos = offloading().map(|it| it.thread.total().offload_ns).sum();

@@ -31,7 +31,7 @@ use std::{cmp::Reverse, collections::HashMap, fmt::Display, fs, os::unix::fs::Me
 
 /// How much of one job's stored records is read for a report, and for a line of `ballast jobs`.
 const MAX_BYTES: u64 = 64 << 20;
-const MAX_LISTED_BYTES: u64 = 16 << 20;
+const MAX_LISTED_BYTES: u64 = 32 << 20;
 
 /// A client, as the kernel saw it connect.
 #[derive(Clone, Copy)]

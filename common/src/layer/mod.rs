@@ -27,6 +27,8 @@ pub fn item<T, const N: usize>(array: &mut [T; N], index: usize) -> &mut T {
 pub struct Layer(pub u8);
 
 impl Layer {
+    /// Stands for any library, where a probe fires outside all calls that are open.
+    pub const STRAY: Self = Self(0);
     /// System calls.
     pub const POSIX: Self = Self(1);
     /// `MPI_File_*`.
@@ -222,7 +224,7 @@ pub struct Purse {
 }
 
 impl Purse {
-    /// What probes may have cost a process after `elapsed`: 20 ms, and then 5%.
+    /// What probes may have cost a process that was adopted `elapsed` ago: 20 ms, and then 5%.
     #[inline(always)]
     fn allowance(elapsed: Nanos) -> u64 {
         Nanos::millis(20).0 + elapsed.0 / 20
@@ -232,7 +234,8 @@ impl Purse {
     #[inline(always)]
     pub fn is_overdrawn(&self, layer: Layer, elapsed: Nanos) -> bool {
         let allowance = Self::allowance(elapsed);
-        self.total > allowance && self.spent[layer.index()] > allowance / 4
+        let stray = if layer > Layer::POSIX { self.spent[Layer::STRAY.index()] } else { 0 };
+        self.total > allowance && self.spent[layer.index()] + stray > allowance / 4
     }
 
     /// Whether enough is saved up to switch layers on again.

@@ -2,13 +2,13 @@
 
 use super::{
     Watched,
-    maps::{BLANK_FILE, FILES, PURSES, add, entry, offset},
+    maps::{BLANK_FILE, FILES, PURSES, RESERVED, add, entry, offset},
 };
 use crate::{maps::value, task::kernel};
 use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_kernel_str};
 use ballast_common::layer::{
     Layer,
-    tally::{File, MAX_FILES, MAX_MINOR_FILES, NAME_BYTES},
+    tally::{File, MAX_FILES, MAX_MINOR_FILES, NAME_BYTES, UNNAMED},
 };
 
 /// A path is followed through this many directories and mounts.
@@ -20,7 +20,8 @@ pub const SECOND_WORD: u32 = 8;
 
 #[inline(always)]
 pub fn row(watched: &Watched, layer: Layer, id: u64) -> Option<&'static mut File> {
-    value(FILES.get_ptr_mut(watched.key(layer, id)))
+    let key = watched.key(layer, id);
+    value(if id <= UNNAMED { RESERVED.get_ptr_mut(key) } else { FILES.get_ptr_mut(key) })
 }
 
 /// Whether the layer may have one more row.

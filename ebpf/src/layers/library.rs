@@ -2,7 +2,7 @@
 //! address and, in the I/O libraries, where the arguments are still in their registers.
 
 use super::{
-    Watched, close_call, files,
+    Planned, Watched, close_call, files,
     maps::{ENTRIES, HANDLES, RETURNS, add, offset},
 };
 use crate::{
@@ -52,16 +52,14 @@ fn layer_begins(context: ProbeContext) -> u32 {
 
 #[inline(always)]
 fn begin(context: &ProbeContext) -> Option<()> {
-    let mut watched = Watched::current()?;
+    let planned = Planned::current()?;
     // SAFETY: the context of a uprobe is the thread's registers.
     let registers = unsafe { &*context.regs };
-    let (ip, slot, plan) = (registers.rip, registers.rsp, watched.plan);
+    let (ip, slot, plan) = (registers.rip, registers.rsp, planned.plan);
     let entry = *ENTRIES.get(find_entry(plan.first_entry, plan.entries, ip).checked_sub(1)?)?;
     let (meaning, now) = (entry.meaning, task::now());
-    if !watched.is_active(meaning.layer) {
-        return None;
-    }
-    watched.charge(meaning.layer, 2 * plan.probe_cost.0, now);
+    planned.charge(meaning.layer, plan.probe_cost.0, now);
+    let mut watched = planned.thread().filter(|it| it.is_active(meaning.layer))?;
     let site = Site { ip, slot, returns_to: task::user_word(slot)? };
     watched.repair(&site);
     let tells_size = meaning.has(Meaning::TELLS_SIZE);
@@ -114,10 +112,13 @@ pub fn learn_size(watched: &mut Watched, frame: &Frame) {
 /// A function that has jumped to another layer's shares its return with that.
 #[uprobe]
 fn layer_ends(context: ProbeContext) -> u32 {
-    let Some(watched) = Watched::current() else { return 0 };
+    let Some(planned) = Planned::current() else { return 0 };
     // SAFETY: the context of a uprobe is the thread's registers.
     let (ip, sp, result) = unsafe { ((*context.regs).rip, (*context.regs).rsp, (*context.regs).rax) };
-    let now = task::now();
+    let (now, mut watched) = (task::now(), planned.thread());
+    let top = watched.as_mut().and_then(|it| it.nest.top());
+    planned.charge(top.map_or(Layer::STRAY, |it| it.entry.meaning.layer), planned.plan.probe_cost.0, now);
+    let Some(watched) = watched else { return 0 };
     for _ in 0..DEPTH {
         let Some(top) = watched.nest.top() else { break };
         if top.site.ends_at(ip, sp) {
@@ -152,8 +153,8 @@ pub fn book(watched: &mut Watched, frame: &mut Frame, end: Nanos, result: Option
             action = Action::OTHER;
         }
     }
-    // Only data is worth a row when its file is not known.
-    let is_lost = frame.subject.file == 0 && action.direction().is_some();
+    // Such calls also come with handles that are no file's.
+    let is_lost = frame.subject.file == 0 && action != Action::OTHER && action != Action::CLOSE && !action.opens();
     let Some(file) = files::row(watched, layer, if is_lost { UNNAMED } else { frame.subject.file }) else {
         return;
     };

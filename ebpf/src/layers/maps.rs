@@ -40,6 +40,9 @@ pub static ENTRIES: Array<Entry, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
 pub static COSTS: HashMap<Key, Cost, 1> = HashMap::new();
 #[btf_map]
 pub static FILES: HashMap<Key, File, 1> = HashMap::new();
+/// The rows that take what finds no room there, and so must always find room themselves.
+#[btf_map]
+pub static RESERVED: HashMap<Key, File, 1> = HashMap::new();
 /// Nobody deletes from the next three but to make room.
 #[btf_map]
 pub static NESTS: LruHashMap<Key, Nest, 1> = LruHashMap::new();

@@ -26,32 +26,64 @@ use ballast_common::{
         nest::{DEPTH, Frame, Nest},
     },
     units::Nanos,
-    window::Evidence,
+    window::{Evidence, Process},
 };
 use maps::{BLANK_NEST, COSTS, NESTS, PLANS, PURSES, add, entry};
 
 /// The agent hears that one process's probes cost too much at most once in this time.
 const COMPLAINT_INTERVAL: Nanos = Nanos::millis(5);
 
-/// A thread of a process that has modules, within its window.
+/// A process that has modules.
+#[derive(Clone, Copy)]
+struct Planned {
+    plan: &'static Plan,
+    process: &'static Process,
+}
+
+impl Planned {
+    #[inline(always)]
+    fn current() -> Option<Self> {
+        let tgid = task::current_tgid();
+        Some(Self { plan: value(PLANS.get_ptr_mut(tgid))?, process: process(tgid)? })
+    }
+
+    /// Books what a probe has cost the thread, whether or not it counts anything.
+    #[inline(always)]
+    fn charge(self, layer: Layer, cost: u64, now: Nanos) {
+        let Some(purse) = value(PURSES.get_ptr_mut(self.plan.watch)) else { return };
+        add(&mut purse.spent[layer.index()], cost);
+        add(&mut purse.total, cost);
+        if self.plan.is_unbounded == 0
+            && purse.is_overdrawn(layer, now - self.process.adopted)
+            && now - purse.complained > COMPLAINT_INTERVAL
+        {
+            purse.complained = now;
+            tell(Kind::COSTLY, Task::current(), 0, FileKey::default());
+        }
+    }
+
+    /// The current thread, if its calls count.
+    #[inline(always)]
+    fn thread(self) -> Option<Watched> {
+        let Self { plan, process: Process { window, .. } } = self;
+        if !window.is_open() || window.init != Evidence::PROBE && plan.is_late == 0 {
+            return None;
+        }
+        let key = Key { watch: plan.watch, layer: 0, id: bpf_get_current_pid_tgid() };
+        Some(Watched { plan, nest: entry!(NESTS, key, BLANK_NEST.get(0)?)? })
+    }
+}
+
+/// A thread of such a process, within its window.
 struct Watched {
     plan: &'static Plan,
     nest: &'static mut Nest,
-    window_start: Nanos,
 }
 
 impl Watched {
     #[inline(always)]
     fn current() -> Option<Self> {
-        let tgid = task::current_tgid();
-        let plan = value(PLANS.get_ptr_mut(tgid))?;
-        let window = &process(tgid)?.window;
-        if !window.is_open() || window.init != Evidence::PROBE && plan.is_late == 0 {
-            return None;
-        }
-        let key = Key { watch: plan.watch, layer: 0, id: bpf_get_current_pid_tgid() };
-        let nest = entry!(NESTS, key, BLANK_NEST.get(0)?)?;
-        Some(Self { plan, nest, window_start: window.start })
+        Planned::current()?.thread()
     }
 
     #[inline(always)]
@@ -69,21 +101,6 @@ impl Watched {
     #[inline(always)]
     fn is_active(&self, layer: Layer) -> bool {
         self.plan.active & layer.bit() != 0
-    }
-
-    /// Books what watching one call costs the thread.
-    #[inline(always)]
-    fn charge(&self, layer: Layer, cost: u64, now: Nanos) {
-        let Some(purse) = value(PURSES.get_ptr_mut(self.plan.watch)) else { return };
-        add(&mut purse.spent[layer.index()], cost);
-        add(&mut purse.total, cost);
-        if self.plan.is_unbounded == 0
-            && purse.is_overdrawn(layer, now - self.window_start)
-            && now - purse.complained > COMPLAINT_INTERVAL
-        {
-            purse.complained = now;
-            tell(Kind::COSTLY, Task::current(), 0, FileKey::default());
-        }
     }
 
     /// Closes the calls that a thread at `site` has left unseen, by a jump or an exception.

@@ -2,7 +2,7 @@
 //! so those of other processes leave after two array lookups.
 
 use super::{
-    Watched, close_call,
+    Planned, Watched, close_call,
     files::{self, SECOND_WORD},
     maps::{add, offset},
 };
@@ -57,9 +57,11 @@ fn find(descriptor: u64) -> Option<(u64, u64)> {
     if PSEUDO.contains(&magic) {
         return None;
     }
-    // Inode numbers are reused, so the hash of the name is part of the id.
-    let name = kernel(kernel(file, offset!(file_path) + SECOND_WORD), offset!(dentry_name));
-    Some((file, mix(mix(mix(0, system), kernel(inode, setting!(offsets.inode_number))), name)))
+    // A file that is made anew at each step keeps its row: the id is of its directory and its name's hash.
+    let dentry = kernel(file, offset!(file_path) + SECOND_WORD);
+    let directory = kernel(kernel(dentry, offset!(dentry_parent)), offset!(dentry_inode));
+    let place = mix(mix(0, system), kernel(directory, setting!(offsets.inode_number)));
+    Some((file, mix(place, kernel(dentry, offset!(dentry_name)))))
 }
 
 /// The id of the row that a file is counted in, which is made if need be.
@@ -101,6 +103,7 @@ fn begin(registers: u64, number: u64) -> Option<()> {
     (frame.subject.file, frame.detail) = (id, found.map_or(0, |(file, _)| file));
     // To `preadv2`, an offset of -1 means the file's own.
     frame.arguments[3] = if has_offset { register(registers, offset_of!(pt_regs, r10)) } else { u64::MAX };
+    frame.arguments[0] = watched.plan.epochs[Layer::POSIX.index()].into();
     frame.began = task::now();
     Some(())
 }
@@ -117,10 +120,15 @@ fn system_call_ends(context: RawTracePointContext) -> i32 {
 
 #[inline(always)]
 fn end(result: u64) -> Option<()> {
-    let mut watched = Watched::current()?;
+    let planned = Planned::current()?;
+    let mut watched = planned.thread()?;
     let top = watched.nest.top().filter(|it| it.entry.meaning.layer == Layer::POSIX)?;
+    // The hooks may have been out since it began, and this is then the end of another call.
+    if top.arguments[0] != u64::from(planned.plan.epochs[Layer::POSIX.index()]) {
+        return None;
+    }
     let (now, opens) = (task::now(), top.entry.meaning.action.opens());
-    watched.charge(Layer::POSIX, watched.plan.probe_cost.0 / CHEAPER, now);
+    planned.charge(Layer::POSIX, planned.plan.probe_cost.0 / CHEAPER, now);
     if opens {
         let Some(found) = find(result) else {
             watched.nest.pop(Nanos::ZERO);

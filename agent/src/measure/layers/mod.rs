@@ -20,7 +20,10 @@ use ballast_common::{
 };
 use std::{
     collections::HashSet,
-    sync::{Arc, Mutex, atomic::AtomicU32},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU32, Ordering},
+    },
 };
 
 /// What all processes with modules share.
@@ -28,14 +31,16 @@ pub struct Bench {
     programs: LayerPrograms,
     found: Memo<(ImageKey, Layer, Option<Definition>), Calls>,
     last_watch: AtomicU32,
+    /// Whether a watch has ended since one last began, and may have left rows.
+    has_litter: AtomicBool,
     /// The watches whose rows are still wanted.
     live: Mutex<HashSet<u32>>,
 }
 
 impl Bench {
     pub(super) fn new(programs: LayerPrograms) -> Self {
-        let (found, last_watch, live) = Default::default();
-        Self { programs, found, last_watch, live }
+        let (found, last_watch, has_litter, live) = Default::default();
+        Self { programs, found, last_watch, has_litter, live }
     }
 }
 
@@ -77,6 +82,7 @@ impl std::fmt::Debug for Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         lock(&self.bench.live).remove(&self.id);
+        self.bench.has_litter.store(true, Ordering::Relaxed);
         self.bench.programs.purses.remove(&self.id);
     }
 }

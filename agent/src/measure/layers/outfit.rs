@@ -22,7 +22,7 @@ use ballast_common::{
         tally::{File, OBJECT_OVERFLOW, OVERFLOW, UNNAMED},
     },
     units::{KernelPid, Nanos},
-    window::{Evidence, Window},
+    window::{Evidence, Process, Window},
 };
 use bytemuck::Zeroable;
 use itertools::Itertools;
@@ -85,6 +85,9 @@ impl Outfit {
         (fitter, tgid): (Fitter, KernelPid),
         plan: Plan,
     ) -> Result<Self> {
+        if bench.has_litter.swap(false, Ordering::Relaxed) {
+            bench.read()?;
+        }
         let id = bench.last_watch.fetch_add(1, Ordering::Relaxed);
         lock(&bench.live).insert(id);
         let watch = Arc::new(Watch { bench, id, selection, legend: std::sync::Mutex::default() });
@@ -93,7 +96,7 @@ impl Outfit {
         for module in watch.selection.modules().filter(|it| it.definition.is_none()) {
             for row in [OVERFLOW, OBJECT_OVERFLOW, UNNAMED] {
                 let key = Key { watch: id, layer: module.layer.0.into(), id: row };
-                programs.files.insert(&key, &File::zeroed())?;
+                programs.reserved.insert(&key, &File::zeroed())?;
             }
         }
         let (entries, found, fitted) = Default::default();
@@ -111,10 +114,11 @@ impl Outfit {
     }
 
     /// Takes out the layers that cost too much. That needs no file, and cannot wait.
-    pub(in crate::measure) fn shed(&mut self, window: &Window) -> Result<()> {
+    pub(in crate::measure) fn shed(&mut self, process: &Process) -> Result<()> {
         let (programs, now) = (&self.watch.bench.programs, kernel::now());
         let purse = programs.purses.get(&self.watch.id)?;
-        let is_costly = |layer: &Layer, _: &mut _| purse.is_overdrawn(*layer, now - window.start);
+        let is_costly =
+            |layer: &Layer, _: &mut _| purse.is_overdrawn(*layer, now - process.adopted);
         let costly = self.fitted.extract_if(.., is_costly).collect_vec();
         self.plan.active &= !costly.iter().fold(0, |bits, (layer, _)| bits | layer.bit());
         programs.plans.insert(&self.tgid, &self.plan)?;
@@ -131,12 +135,12 @@ impl Outfit {
         &mut self,
         mappings: &[Mapping],
         events: &[Event],
-        read_window: impl Fn() -> Option<Window>,
+        read_process: impl Fn() -> Option<Process>,
     ) -> Result<Vec<String>> {
-        let Some(window) = read_window() else { return Ok(Vec::new()) };
+        let Some(Process { window, adopted, .. }) = read_process() else { return Ok(Vec::new()) };
         let (watch, mut problems) = (Arc::clone(&self.watch), Vec::new());
         let purse = watch.bench.programs.purses.get(&watch.id)?;
-        let may_return = purse.has_recovered(kernel::now() - window.start);
+        let may_return = purse.has_recovered(kernel::now() - adopted);
         for module in watch.selection.modules() {
             let is_new = self.plan.epochs[module.layer.index()] == 0;
             let files =
@@ -157,10 +161,10 @@ impl Outfit {
             {
                 continue;
             }
-            if let Err(error) = self.fit(module.layer, &files) {
+            if let Err(error) = self.fit(module.layer, &files, &window) {
                 problems.push(format!("{title} could not be probed: {error:#}"));
             }
-            if has_news && read_window().is_some_and(|it| it.init == Evidence::PROBE) {
+            if has_news && read_process().is_some_and(|it| it.window.init == Evidence::PROBE) {
                 problems.push(format!(
                     "{title} was loaded after MPI_Init, and its first calls may be missing"
                 ));
@@ -242,7 +246,7 @@ impl Outfit {
     }
 
     /// Puts `layer`'s probes into those of its `files` that lack them, and has it count.
-    fn fit(&mut self, layer: Layer, files: &[&Mapping]) -> Result<()> {
+    fn fit(&mut self, layer: Layer, files: &[&Mapping], window: &Window) -> Result<()> {
         let (programs, is_returning) =
             (&self.watch.bench.programs, !self.fitted.contains_key(&layer));
         let fitted = self.fitted.entry(layer).or_default();
@@ -286,7 +290,8 @@ impl Outfit {
             let epoch = &mut self.plan.epochs[layer.index()];
             *epoch = epoch.wrapping_add(1).max(1);
             let gaps = &mut lock(&self.watch.legend).gaps[layer.index()];
-            let past = gaps.past + gaps.since.map_or(Nanos::ZERO, |since| kernel::now() - since);
+            let past = gaps.past
+                + gaps.since.map_or(Nanos::ZERO, |since| window.overlap(since, kernel::now()));
             *gaps = Gaps { past, since: None, epoch: *epoch };
             self.plan.active |= layer.bit();
             programs.plans.insert(&self.tgid, &self.plan)?;

@@ -66,15 +66,18 @@ impl Bench {
         self.programs
             .costs
             .visit(|key, cost| all.entry(key.watch).or_default().costs.push((*key, *cost)))?;
-        self.programs.files.visit(|key, file| {
-            all.entry(key.watch).or_default().files.insert((key.layer, key.id), *file);
-        })?;
+        let tables = [&self.programs.files, &self.programs.reserved];
+        for table in tables {
+            table.visit(|key, file| {
+                all.entry(key.watch).or_default().files.insert((key.layer, key.id), *file);
+            })?;
+        }
         let live = lock(&self.live).clone();
         for (watch, rows) in all.extract_if(|watch, _| !live.contains(watch)) {
             rows.costs.iter().for_each(|(key, _)| self.programs.costs.remove(key));
-            rows.files
-                .keys()
-                .for_each(|&(layer, id)| self.programs.files.remove(&Key { watch, layer, id }));
+            for (&(layer, id), table) in rows.files.keys().cartesian_product(tables) {
+                table.remove(&Key { watch, layer, id });
+            }
         }
         self.found.forget_unused();
         Ok(all)
@@ -120,7 +123,9 @@ impl Rows {
 /// The clock's readings that a row's counters need.
 #[derive(Clone, Copy)]
 pub(in crate::measure) struct Moment {
-    /// The end of the window, or the present.
+    /// The start of the window.
+    pub(in crate::measure) start: Nanos,
+    /// Its end, or the present.
     pub(in crate::measure) end: Nanos,
     /// What makes the kernel's clock Unix time.
     pub(in crate::measure) boot_unix: Nanos,
@@ -238,7 +243,8 @@ impl Watch {
                     add(&mut section.datasets, &format!("{path}{inner}"), &row);
                 }
             }
-            let shed = gaps.past + gaps.since.map_or(Nanos::ZERO, |since| moment.end - since);
+            let shed = gaps.past
+                + gaps.since.map_or(Nanos::ZERO, |since| moment.end - since.max(moment.start));
             section.totals.merge(&[("shed_ns", shed.0)].into_iter().collect(), module);
             modules.add(name, &section);
         }
