@@ -45,6 +45,16 @@ fn assert_gave_way(measured: &Measured) {
 }
 
 #[test]
+fn lending_pauses_beside_idle_work_that_would_keep_a_spinning_job_off_its_cpus() {
+    let job = skew(Mpi::Mpich, "", "20 150000 90 2 fixed");
+    let finished = Scratch::new().check(&format!(
+        "for cpu in 0 1; do taskset -c $cpu chrt --idle 0 sh -c 'while :; do :; done' & started+=($!); done
+         ballast run --lend --spare-threads 1 -- {job}"
+    ));
+    assert!(finished.stderr.contains("Lending paused"));
+}
+
+#[test]
 fn each_mpi_and_each_runtime_lends_and_gives_the_same_results() {
     let arguments = "30 150000 90 2 fixed";
     let plain = measure("", &skew(Mpi::OpenMpi, "", arguments));

@@ -179,10 +179,10 @@ fn a_process_with_the_library_borrows_from_an_unmodified_job_and_returns_it() {
 fn an_unmodified_program_borrows_what_the_library_lends() {
     beside_an_agent(&format!(
         r#"touch mark; trap 'rm -f mark; end_started' EXIT
-        meet 1 taskset -c 1
         ballast run --borrow -- taskset -c 0 {} 2 mark & run=$!
         becomes 1 eval "ballast mask list | grep -c analysis"
         borrower=$(ballast mask list | awk '/analysis/ {{ print $1 }}'); is 0 masks $borrower
+        meet 1 taskset -c 1
         is 0 ask lend 1; becomes "0 1" masks $borrower
         is 0 ask reclaim 1; becomes 0 masks $borrower
         ask lend 1; becomes "0 1" masks $borrower

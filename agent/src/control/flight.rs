@@ -2,7 +2,7 @@
 
 use super::{
     journal::View,
-    lending::{Means, Session, in_kernel, terms},
+    lending::{Means, Session, in_kernel, rivals::Crowded, terms},
     order::Rank,
     reading::Reading,
     rebalance::Rebalancing,
@@ -173,9 +173,14 @@ impl Flight {
         }
         if let Some(Err(error)) = self.session.as_mut().map(|session| session.step(means, readings))
         {
-            self.note(ranks, format!("lending was given up: {error:#}"));
             self.end_session(means);
-            self.occasion = Some(self.occasion(means, view, ranks));
+            if error.is::<Crowded>() {
+                self.note(ranks, format!("lending paused, since {error}"));
+                self.resumes = kernel::now() + Crowded::PAUSE;
+            } else {
+                self.note(ranks, format!("lending was given up: {error:#}"));
+                self.occasion = Some(self.occasion(means, view, ranks));
+            }
         }
     }
 

@@ -224,10 +224,10 @@ pub struct Purse {
 }
 
 impl Purse {
-    /// What probes may have cost a process that was adopted `elapsed` ago: 20 ms, and then 5%.
+    /// What probes may have cost a process that was adopted `elapsed` ago: 20 ms, and then 4%.
     #[inline(always)]
     fn allowance(elapsed: Nanos) -> u64 {
-        Nanos::millis(20).0 + elapsed.0 / 20
+        Nanos::millis(20).0 + elapsed.0 / 25
     }
 
     /// Whether `layer` has to be switched off: too much is spent, and much of that on this layer.
@@ -279,7 +279,7 @@ mod tests {
         let mut purse = Purse { total: Nanos::millis(80).0, ..Purse::default() };
         purse.spent[Layer::MPI_IO.index()] = Nanos::millis(75).0;
         purse.spent[Layer::POSIX.index()] = Nanos::millis(5).0;
-        let [second, later] = [1000, 2000].map(Nanos::millis);
+        let [second, later] = [1000, 3000].map(Nanos::millis);
         assert!(purse.is_overdrawn(Layer::MPI_IO, second) && !purse.has_recovered(second));
         assert!(!purse.is_overdrawn(Layer::POSIX, second));
         assert!(!purse.is_overdrawn(Layer::MPI_IO, later) && purse.has_recovered(later));

@@ -9,6 +9,7 @@ pub mod gate;
 pub mod in_kernel;
 pub mod layout;
 mod member;
+pub mod rivals;
 mod stock;
 pub mod terms;
 pub mod trial;

@@ -9,6 +9,7 @@ use super::{
     gate::{Gate, PERIOD, Period, Phase},
     layout::{self, Layout},
     member::Member,
+    rivals::Rivals,
     trial::Trial,
     usher::Ushers,
     visitors::Visitors,
@@ -23,6 +24,7 @@ use std::sync::Arc;
 pub(super) struct Stock {
     ushers: Option<Ushers>,
     gate: Gate,
+    rivals: Rivals,
     trial: Option<Arc<Trial>>,
     layout: Layout,
     /// Whether that is a layout with guests.
@@ -37,7 +39,17 @@ pub(super) struct Stock {
 impl Stock {
     pub(super) fn new(topology: Arc<Topology>) -> Self {
         let (ushers, gate, trial, layout, is_out, is_settled, has_moved) = Default::default();
-        Self { ushers, gate, trial, layout, is_out, is_settled, has_moved, topology }
+        Self {
+            ushers,
+            gate,
+            rivals: Rivals::default(),
+            trial,
+            layout,
+            is_out,
+            is_settled,
+            has_moved,
+            topology,
+        }
     }
 
     /// Takes in the ranks' latest `readings`, and moves what has to move.
@@ -48,6 +60,12 @@ impl Stock {
         readings: &[&Reading],
         mut borrower: Option<&mut Borrower>,
     ) -> Result<()> {
+        let spins = members.iter().any(|it| !it.holding.owner.yields);
+        if spins && self.is_out && self.ushers.is_some() && borrower.is_none() {
+            self.rivals.check(members)?;
+        } else {
+            self.rivals = Rivals::default();
+        }
         let lapse = members
             .iter()
             .zip(readings)

@@ -65,6 +65,12 @@ pub(in crate::measure) struct Outfit {
     fitted: BTreeMap<Layer, Fitted>,
 }
 
+/// For how long a layer stays out at least, after its `epoch`. Putting probes in and taking them out
+/// costs the job too, and is in no purse.
+fn rest(epoch: u16) -> Nanos {
+    Nanos::millis(2000 << epoch.min(4))
+}
+
 /// Whether `module` has functions in this mapping's file.
 fn holds(mapping: &Mapping, module: Selected) -> bool {
     let Some(image) = mapping.image() else { return false };
@@ -140,9 +146,11 @@ impl Outfit {
         let Some(Process { window, adopted, .. }) = read_process() else { return Ok(Vec::new()) };
         let (watch, mut problems) = (Arc::clone(&self.watch), Vec::new());
         let purse = watch.bench.programs.purses.get(&watch.id)?;
-        let may_return = purse.has_recovered(kernel::now() - adopted);
+        let has_recovered = purse.has_recovered(kernel::now() - adopted);
         for module in watch.selection.modules() {
-            let is_new = self.plan.epochs[module.layer.index()] == 0;
+            let epoch = self.plan.epochs[module.layer.index()];
+            let since = lock(&watch.legend).gaps[module.layer.index()].since.unwrap_or_default();
+            let is_wanted = epoch == 0 || has_recovered && kernel::now() - since >= rest(epoch);
             let files =
                 mappings.iter().filter(|it| holds(it, module)).take(MAX_FILES).collect_vec();
             let title = format!("module {}", module.name);
@@ -156,9 +164,7 @@ impl Outfit {
                 }
             }
             self.publish(mappings)?;
-            if !window.is_open()
-                || !(is_new || may_return || self.fitted.contains_key(&module.layer))
-            {
+            if !window.is_open() || !(is_wanted || self.fitted.contains_key(&module.layer)) {
                 continue;
             }
             if let Err(error) = self.fit(module.layer, &files, &window) {
