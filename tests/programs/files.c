@@ -19,7 +19,7 @@ enum { MIB = 1 << 20, BLOCK = 4 * MIB, DOUBLES = BLOCK / 8, BLOCKS = 8 };
 
 static struct truth truth;
 static int ranks;
-static char data[BLOCK];
+static double data[DOUBLES];
 /* The time of the calls that write, and that in define mode. */
 static double writing, defining;
 
@@ -118,11 +118,11 @@ static void pnetcdf(void) {
     MPI_Offset start, count = DOUBLES;
     for (int block = 0; block < BLOCKS; block++) {
         start = ((MPI_Offset)block * ranks + truth.rank) * DOUBLES;
-        WRITE(ncmpi_put_vara_double_all(file, variable, &start, &count, (double *)data) == 0);
+        WRITE(ncmpi_put_vara_double_all(file, variable, &start, &count, data) == 0);
     }
     count = DOUBLES / 2;
     for (int half = 0; half < 2; half++, start += count)
-        CHECK(ncmpi_iget_vara_double(file, variable, &start, &count, (double *)data + half * count, &requests[half]) == 0);
+        CHECK(ncmpi_iget_vara_double(file, variable, &start, &count, data + half * count, &requests[half]) == 0);
     CHECK(ncmpi_wait_all(file, 2, requests, NULL) == 0 && ncmpi_redef(file) == 0);
     double again = now();
     work_until(again + 0.1);
@@ -196,7 +196,7 @@ static void loop(const char *layer, long count, long bytes, double work) {
         MPI_Offset start, doubles = bytes / 8;
         int variable, file = netcdf_file(64 * doubles, 0, &variable);
         LOOP(start = (block * ranks + truth.rank) * doubles;
-             CHECK(ncmpi_put_vara_double_all(file, variable, &start, &doubles, (double *)data) == 0))
+             CHECK(ncmpi_put_vara_double_all(file, variable, &start, &doubles, data) == 0))
         CHECK(ncmpi_close(file) == 0);
     } else {
         struct table it = hdf5_table(64 * bytes / 8, bytes / 8);
