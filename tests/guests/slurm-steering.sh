@@ -44,7 +44,7 @@ becomes 0 fences
 
 # Each task has a cpu cgroup of its own, and is bound to one core.
 as ann env OMP_NUM_THREADS=2 ballast run --lend -o srun.json -- \
-    srun -n 4 -c 2 --cpu-bind=cores skew.openmpi 6 2000000 70 2 fixed >srun.txt
+    srun -n 4 -c 2 --cpu-bind=cores skew.openmpi 10 2000000 70 2 fixed >srun.txt
 
 # bob's analysis borrows from ann's job, across cpusets, until that ends.
 as bob srun -n 1 -c 2 ballast run --borrow -- analysis 6 mark >analysis.txt &

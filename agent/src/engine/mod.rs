@@ -271,7 +271,11 @@ impl Engine {
         if read || !lost.is_empty() {
             let (taken, cost) = kernel::cost_of(|| self.take_reading(&lost));
             taken?;
-            self.next_glance = self.read_at + GLANCE.max(cost.scaled(100.0));
+            // Steering cannot begin until readings have shown a rank's threads, whatever they cost.
+            let youngest =
+                self.members().filter(|it| it.steering.is_some()).map(Member::elapsed).min();
+            let pause = cost.scaled(100.0).min(youngest.unwrap_or(Nanos(u64::MAX)).scaled(0.25));
+            self.next_glance = self.read_at + GLANCE.max(pause);
             let watched = self.members().filter(|it| it.admission.budget >= rate::FULL_BUDGET);
             let step = watched.filter_map(Member::timeline_step).min();
             self.next_spell = step.map(|step| self.read_at + step.max(cost.scaled(1000.0)));
