@@ -103,6 +103,7 @@ fn the_hardened_unit_works_on_the_oldest_kernel() {
 }
 
 #[test]
+#[ignore = "CI has time for only some guests: `cargo xtask test --long`"]
 fn the_hardened_unit_works_on_the_newest_kernel() {
     serves_a_user_under_systemd(Kernel::Newest);
 }

@@ -207,6 +207,7 @@ fn cpusets_of_version_2() {
 }
 
 #[test]
+#[ignore = "CI has time for only some guests: `cargo xtask test --long`"]
 fn slurm_keeps_its_hold_on_jobs_that_are_steered() {
     let scratch = installed(Kernel::V6_12, "slurm-steering.sh");
     assert_lent(&scratch.json("srun.json"));

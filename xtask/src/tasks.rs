@@ -21,7 +21,7 @@ enum Task {
     Setup,
     /// Build Ballast, and measure an uneven MPI program with it
     Demo,
-    /// Run the formatters, the linters and every test
+    /// Run the formatters, the linters and the tests
     Test {
         /// Run only the tests whose names contain one of these, and no linters
         filters: Vec<String>,
