@@ -1,6 +1,6 @@
 //! The two MPIs, and building the programs of `tests/programs` against them.
 
-use crate::{root, shell, target};
+use crate::{apt, root, shell, target};
 use anyhow::Result;
 use std::{
     collections::HashSet,
@@ -50,7 +50,8 @@ impl Mpi {
         format!("{} -np {ranks} --bind-to core", self.tool("mpirun"))
     }
 
-    /// Builds `source`, once in each process, and gives the program's path. `-DCLANG` picks that compiler.
+    /// Builds `source`, once in each process, and gives the program's path. `-DCLANG` picks that
+    /// compiler, and installs it if need be.
     pub fn build(self, source: &str, flags: &str) -> Result<PathBuf> {
         static BUILT: LazyLock<Mutex<HashSet<PathBuf>>> = LazyLock::new(Mutex::default);
         let name = source.rsplit('/').next().unwrap_or(source);
@@ -68,9 +69,13 @@ impl Mpi {
                 _ => "mpifort",
             });
             let compile = shell.cmd(compiler).args(["-O2", "-Wall", "-Werror", "-o", stem]).quiet();
+            let wants_clang = flags.contains("-DCLANG");
+            if wants_clang {
+                apt::install(&shell, &["clang", "libomp-dev"], &["clang"])?;
+            }
             let clang = ["OMPI_CC", "MPICH_CC"].map(|name| (name, "clang"));
             compile
-                .envs(clang.into_iter().filter(|_| flags.contains("-DCLANG")))
+                .envs(clang.into_iter().filter(|_| wants_clang))
                 .arg(root().join("tests/programs").join(source))
                 .args(flags.split_whitespace())
                 .run()?;

@@ -55,7 +55,6 @@ pub(super) fn under_dlb(
     program: impl FnOnce() -> Result<String>,
 ) -> Result<String> {
     let Some(prefix) = bench.options.dlb.as_deref().map(quote) else { return Ok(String::new()) };
-    apt::install(bench.shell, &["clang", "libomp-dev"], &["clang"])?;
     Ok(format!(
         "env -u OMP_NUM_THREADS {launcher} {GIVES_WAY} -x OMP_PROC_BIND=true -x OMP_PLACES=threads -x DLB_ARGS=--lewi \
          {prefix}/bin/dlb_run env LD_PRELOAD={prefix}/lib/libdlb_mpi.so {}",

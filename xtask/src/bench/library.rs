@@ -8,7 +8,7 @@ use super::{
 };
 use anyhow::Result;
 use std::path::PathBuf;
-use xtask::{apt, dist, mpi::Mpi};
+use xtask::{dist, mpi::Mpi};
 
 /// Where Ballast's is installed, and DLB's if there is one.
 struct Prefixes([Option<PathBuf>; 2]);
@@ -64,7 +64,6 @@ pub(super) fn calls(bench: &Bench) -> Result<()> {
 
 /// `skew -DWITH_DLB`, under each compiler's runtime.
 pub(super) fn skew(bench: &Bench) -> Result<()> {
-    apt::install(bench.shell, &["clang", "libomp-dev"], &["clang"])?;
     let ((prefixes, flags), launcher) = (Prefixes::new(bench)?, Mpi::OpenMpi.launcher(2));
     let lending = format!("env -u OMP_NUM_THREADS {launcher} {GIVES_WAY} -x DLB_ARGS=--lewi");
     for (arguments, ..) in TABLE.iter().chain(&BEYOND[1..]) {
