@@ -163,8 +163,9 @@ impl Follower {
         let mut hold = None;
         let (maps, tgid) = (Arc::clone(&self.workshop.maps), self.tgid);
         let read_process = || maps.processes.get(&tgid).ok();
-        if let Some((outfit, process)) = self.outfit.as_mut().zip(read_process())
+        if let Some(outfit) = &mut self.outfit
             && events.iter().any(|event| event.kind == Kind::COSTLY)
+            && let Some(process) = read_process()
         {
             outfit.shed(&process)?;
         }

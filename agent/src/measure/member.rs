@@ -125,11 +125,7 @@ impl Member {
 
     /// The CPUs that its own threads have worked on.
     pub(super) fn cpus(&self) -> CpuSet {
-        let threads = self.live.iter().chain(&self.ended).map(|it| &it.thread);
-        threads
-            .filter(|it| matches!(it.role, Role::Caller | Role::Worker))
-            .map(|it| &it.cpus)
-            .collect()
+        record::own_cpus(self.live.iter().chain(&self.ended).map(|it| &it.thread))
     }
 
     /// How soon its timeline wants another reading.

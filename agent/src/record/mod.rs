@@ -355,6 +355,12 @@ impl Thread {
     }
 }
 
+/// The CPUs that those of `threads` ran on which are the application's own.
+pub fn own_cpus<'a>(threads: impl IntoIterator<Item = &'a Thread>) -> CpuSet {
+    let own = threads.into_iter().filter(|it| matches!(it.role, Role::Caller | Role::Worker));
+    own.map(|it| &it.cpus).collect()
+}
+
 /// The error of a sum of independent estimates.
 pub fn combined_error(errors: impl IntoIterator<Item = Nanos>) -> Nanos {
     Nanos(1).scaled(errors.into_iter().map(|error| (error.0 as f64).powi(2)).sum::<f64>().sqrt())

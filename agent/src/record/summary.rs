@@ -4,7 +4,7 @@
 //! Efficiencies are shares of the classified time, and their errors are wide enough for the unknown time to be of either kind.
 
 use super::{
-    Edge, Estimate, FunctionTime, Modules, Rank, Record, Role, Thread, World, combined_error,
+    Edge, Estimate, FunctionTime, Modules, Rank, Record, Thread, World, combined_error,
     hybrid::{self, Hybrid, Idle},
     lent::{self, Shared},
     modules::{Section, catalogue},
@@ -199,9 +199,7 @@ impl<'a> RankSummary<'a> {
 
     /// The CPUs that its own threads ran on.
     pub fn cpus(&self) -> CpuSet {
-        let own =
-            self.record.threads.iter().filter(|it| matches!(it.role, Role::Caller | Role::Worker));
-        own.flat_map(|thread| thread.cpus.iter()).collect()
+        super::own_cpus(&self.record.threads)
     }
 
     /// Its MPI calls within the window, where they were counted.
