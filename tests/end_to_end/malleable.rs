@@ -1,0 +1,1 @@
+//! Malleable tasks, under both MPIs.

@@ -1,0 +1,1 @@
+//! `ballast tasks`: simulating, running, serving and wrapping.
