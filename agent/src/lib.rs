@@ -2,7 +2,7 @@
 //!
 //! Data flows one way: [`kernel`] -> [`discover`] -> [`measure`] -> [`record`] -> [`report`].
 //! [`control`] decides who runs where. [`engine`] is the loop that drives both, [`serve`] the node agent around that, and [`cli`]
-//! the commands.
+//! the commands. `tasks` plans and runs task graphs, as a client of [`control`].
 
 pub mod cli;
 pub mod control;
@@ -13,6 +13,7 @@ pub mod measure;
 pub mod record;
 pub mod report;
 pub mod serve;
+mod tasks;
 
 use anyhow::{Context, Result, ensure};
 use ballast_common::cpus;

@@ -32,7 +32,11 @@ pub mod client;
 #[cfg(feature = "std")]
 pub mod cpus;
 #[cfg(feature = "std")]
+pub mod hints;
+#[cfg(feature = "std")]
 pub mod order;
+#[cfg(feature = "std")]
+pub mod pool;
 #[cfg(feature = "std")]
 pub mod segment;
 #[cfg(feature = "std")]

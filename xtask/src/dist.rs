@@ -37,13 +37,19 @@ pub fn build(shell: &Shell, ballast: &Path) -> Result<[PathBuf; 2]> {
     Ok(packages)
 }
 
-/// Puts the programs, the DLB library and its headers under `prefix`.
+/// Puts the programs, the libraries and their headers under `prefix`.
 pub fn install(shell: &Shell, ballast: &Path, prefix: &Path) -> Result<()> {
     let (ffi, built) = (root().join("ffi"), |name: &str| ballast.with_file_name(name));
     let package = |name: &str| ffi.join("package").join(name);
     for (mode, directory, files) in [
-        ("-s", "bin", ["ballast", "examples/dlb_run", "examples/dlb_taskset"].map(built).to_vec()),
-        ("-s", "lib", ["libdlb.so", "libdlb_mpi.so"].map(built).to_vec()),
+        (
+            "-s",
+            "bin",
+            ["ballast", "examples/dlb_run", "examples/dlb_taskset", "examples/dtg_rank"]
+                .map(built)
+                .to_vec(),
+        ),
+        ("-s", "lib", ["libdlb.so", "libdlb_mpi.so", "libdtg.so"].map(built).to_vec()),
         ("-m644", "include", shell.read_dir(ffi.join("include"))?),
         ("-m644", "lib/pkgconfig", vec![package("dlb.pc")]),
         (
@@ -71,6 +77,8 @@ pub(crate) fn document(shell: &Shell, ballast: &Path, share: &Path) -> Result<()
         .arg(shell.create_dir(share.join("doc/ballast"))?)
         .quiet()
         .run()?;
+    let example = shell.read_dir(root().join("ffi/dtg/example"))?;
+    cmd!(shell, "install -D -m644 {example...} -t {share}/doc/ballast/examples").quiet().run()?;
     cmd!(shell, "{ballast} manual {share}").quiet().run()?;
     Ok(cmd!(shell, "gzip -9 --no-name --recursive {share}/man").quiet().run()?)
 }

@@ -59,7 +59,8 @@ pub fn as_root(shell: &Shell, program: impl AsRef<OsStr>) -> Cmd<'_> {
 
 /// The arguments of `cargo build` for all that is installed.
 const PRODUCT: &str = "--release --locked --package ballast --package ballast-ffi --package ballast-dlb \
-                       --package ballast-dlb-mpi --lib --bins --example dlb_run --example dlb_taskset";
+                       --package ballast-dlb-mpi --package ballast-dtg --lib --bins \
+                       --example dlb_run --example dlb_taskset --example dtg_rank";
 
 /// Builds the release binary, with the DLB library beside it, and gives the binary's path.
 pub fn build_ballast() -> Result<PathBuf> {

@@ -83,4 +83,10 @@ impl Mpi {
         }
         Ok(program)
     }
+
+    /// Builds a malleable task's library, from a path below the root of the checkout.
+    pub fn build_task(self, source: &str) -> Result<PathBuf> {
+        let flags = format!("-shared -fPIC -I{}", root().join("ffi/include").display());
+        self.build(&root().join(source).to_string_lossy(), &flags)
+    }
 }

@@ -1,9 +1,9 @@
 //! The user who typed `sudo`. The job and its files are theirs, not root's.
 
-use crate::kernel::child::Credentials;
+use crate::kernel::child::{self, Credentials};
 use anyhow::{Context, Result};
 use nix::unistd::{self, Gid, Uid, User};
-use std::{env, ffi::CString, process::Command, thread};
+use std::{env, ffi::CString, os::unix::process::CommandExt, process::Command, thread};
 
 pub(super) struct Caller {
     pub(super) credentials: Credentials,
@@ -30,6 +30,14 @@ impl Caller {
         };
         Ok((!uid.is_root())
             .then_some(Self { credentials: Credentials { uid, gid, groups }, account }))
+    }
+
+    /// Runs this command anew as the caller, with no way back to root.
+    pub(super) fn start_over(self) -> Result<()> {
+        let mut command = Command::new(env::current_exe()?);
+        self.restore_environment(command.args(env::args_os().skip(1)));
+        child::inherit_present_state(&mut command, Some(self.credentials))?;
+        Err(command.exec()).context("cannot become the user who called sudo")
     }
 
     /// Undoes what sudo did to the variables that say who the user is.

@@ -14,6 +14,7 @@ mod preload;
 mod run;
 mod signals;
 mod steer;
+mod tasks;
 mod top;
 
 use crate::{
@@ -33,7 +34,7 @@ use output::OutputArgs;
 use std::{io::Write, path::PathBuf, process::ExitCode};
 use tracing_subscriber::{
     filter::{LevelFilter, Targets},
-    fmt,
+    fmt::{self, writer::BoxMakeWriter},
     prelude::*,
 };
 
@@ -87,6 +88,9 @@ enum Command {
         #[command(flatten)]
         scheduler: steer::SchedulerArg,
     },
+    /// Plan, simulate and run graphs of tasks
+    #[command(subcommand)]
+    Tasks(tasks::TasksCommand),
     /// Look after a journal, for as long as it holds anything
     #[command(hide = true)]
     Guard {
@@ -161,7 +165,10 @@ fn complain(error: &anyhow::Error) {
 /// Runs the command that the arguments name.
 pub fn main() -> ExitCode {
     let Cli { command, log } = Cli::parse();
-    let level = log.unwrap_or(if let Command::Agent { .. } = command {
+    let wanted = if let Command::Tasks(it) = &command { it.prepare() } else { Ok((None, None)) };
+    let Ok((level, file)) = wanted.inspect_err(complain) else { return ExitCode::FAILURE };
+    let writer = file.map_or(BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new);
+    let level = log.or(level).unwrap_or(if let Command::Agent { .. } = command {
         LevelFilter::INFO
     } else {
         LevelFilter::WARN
@@ -169,12 +176,15 @@ pub fn main() -> ExitCode {
     let levels =
         Targets::new().with_target("ballast", level).with_default(level.min(LevelFilter::WARN));
     tracing_subscriber::registry()
-        .with(fmt::layer().log_internal_errors(false).with_writer(std::io::stderr))
+        .with(fmt::layer().log_internal_errors(false).with_writer(writer))
         .with(levels)
         .init();
     let result = match command {
         Command::Run(args) => {
             return run::run(&args).inspect_err(complain).unwrap_or(run::OWN_FAILURE.into());
+        }
+        Command::Tasks(command) => {
+            return command.run().inspect_err(complain).unwrap_or(ExitCode::FAILURE);
         }
         Command::Doctor => return doctor::doctor(),
         Command::Report(args) => report(&args),

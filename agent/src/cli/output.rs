@@ -49,6 +49,16 @@ impl OutputArgs {
         self.output.is_some()
     }
 
+    /// The format of the file, or else of what is printed.
+    pub(super) fn format(&self) -> Format {
+        self.format.or(self.output.as_deref().map(Format::of_file)).unwrap_or(Format::Text)
+    }
+
+    /// The format of what is printed: text, if a file gets the report too.
+    pub(super) fn printed(&self) -> Format {
+        if self.is_file() { Format::Text } else { self.format() }
+    }
+
     /// Checks that the file, if there is one, can be written, and that a binary format has one.
     pub(super) fn open(&self, caller: Option<&Caller>) -> Result<Option<OutputFile>> {
         let Some(given) = &self.output else {
@@ -59,7 +69,7 @@ impl OutputArgs {
             );
             return Ok(None);
         };
-        let format = self.format.unwrap_or(Format::of_file(given));
+        let format = self.format();
         let owner = caller.map(|caller| caller.credentials.clone());
         let open = || {
             let path = std::path::absolute(given)?;
@@ -90,13 +100,12 @@ impl OutputArgs {
         Ok(Some(OutputFile { path, format, owner, in_place }))
     }
 
-    /// Prints the report: as text if a file gets it too.
     pub(super) fn print(
         &self,
         record: &Record,
         stream: impl RawStream + AsLockedWrite,
     ) -> Result<()> {
-        let format = self.format.filter(|_| self.output.is_none()).unwrap_or(Format::Text);
+        let format = self.printed();
         let mut bytes = Vec::new();
         format.write(record, &mut bytes)?;
         print(
@@ -124,12 +133,23 @@ fn cannot_write(path: &Path) -> String {
 
 impl OutputFile {
     pub(super) fn write(self, record: &Record) -> Result<()> {
+        let mut bytes = Vec::new();
+        self.format.write(record, &mut bytes).with_context(|| cannot_write(&self.path))?;
+        if self.format == Format::Text {
+            bytes = anstream::adapter::strip_bytes(&bytes).into_vec();
+        }
+        self.put(&bytes)
+    }
+
+    /// Gives any file new contents, in the same careful way.
+    pub(super) fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+        let file =
+            OutputArgs { output: Some(path.into()), format: Some(Format::Text) }.open(None)?;
+        file.map_or(Ok(()), |it| it.put(bytes))
+    }
+
+    pub(super) fn put(self, bytes: &[u8]) -> Result<()> {
         let write = || {
-            let mut bytes = Vec::new();
-            self.format.write(record, &mut bytes)?;
-            if self.format == Format::Text {
-                bytes = anstream::adapter::strip_bytes(&bytes).into_vec();
-            }
             if let Some(mut file) = self.in_place.as_ref() {
                 // What the job wrote to /dev/stdout stays, even where that is a file.
                 if file.metadata()?.is_file()
@@ -137,10 +157,10 @@ impl OutputFile {
                 {
                     file.set_len(0)?;
                 }
-                return Ok(file.write_all(&bytes)?);
+                return Ok(file.write_all(bytes)?);
             }
             let mut file = sibling(&self.path)?;
-            file.write_all(&bytes)?;
+            file.write_all(bytes)?;
             if let Ok(old) = fs::metadata(&self.path) {
                 file.as_file().set_permissions(old.permissions())?;
             }

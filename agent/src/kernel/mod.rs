@@ -21,7 +21,9 @@ pub mod sched;
 pub mod sched_ext;
 mod sys;
 mod tracefs;
+pub mod unread;
 pub mod uprobes;
+pub mod ward;
 
 use ballast_common::units::Nanos;
 use nix::time::{ClockId, clock_gettime};

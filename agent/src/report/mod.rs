@@ -4,7 +4,7 @@ mod advice;
 mod caveats;
 mod csv;
 mod darshan;
-mod html;
+pub(crate) mod html;
 mod layers;
 mod steering;
 mod talp;

@@ -3,11 +3,11 @@
 //! Nodes' clocks differ, but Init returns everywhere at once. So all ranks of a world start together.
 
 use super::{
-    parts::{key, length, plot, rectangle, section},
+    parts::{key, plot, rectangle, section},
     ranks::{Seat, seats},
 };
 use crate::record::{Rank, Spell, summary::JobSummary};
-use crate::report::words::{count, steps, time};
+use crate::report::words::{count, steps};
 use ballast_common::units::Nanos;
 use itertools::Itertools;
 use maud::{Markup, html};
@@ -16,7 +16,6 @@ use std::collections::BTreeMap;
 const COLUMNS: usize = 160;
 const MAX_ROWS: usize = 128;
 const MAX_ROW_LABELS: usize = 8;
-const MAX_TICKS: u64 = 9;
 /// The shades are this many steps apart from the first to the last.
 const STEPS: usize = 20;
 /// The colours of no, half and all useful time. They darken evenly, so they read without colour too.
@@ -110,17 +109,6 @@ impl Axis {
         }
         cells.map(Cell::shade)
     }
-
-    /// Round times, each with room for its label before the axis ends.
-    fn ticks(&self) -> impl Iterator<Item = Nanos> {
-        // Long times are told in hours.
-        let unit = if self.length.seconds() < 20_000.0 { 1000 } else { 3_600_000_000_000_u64 };
-        let round =
-            (0..10).flat_map(|it| [1, 2, 5].map(|lead| unit.saturating_mul(lead * 10_u64.pow(it))));
-        let step = round.into_iter().find(|it| self.length.0 / it < MAX_TICKS).unwrap_or(u64::MAX);
-        let all = (0..MAX_TICKS).map(move |it| Nanos(step.saturating_mul(it)));
-        all.filter(|it| *it < self.length.scaled(0.95))
-    }
 }
 
 /// One path for each shade, with a rectangle for each run of it.
@@ -161,11 +149,7 @@ fn map(job: &JobSummary, seats: &[Seat], untold: usize) -> Markup {
             (plot("The useful share of all ranks over time", ([COLUMNS, 1], 18), [(0.5, "all".into())], &all))
         }
         #heat-map { (plot("The useful share of each rank over time", size, labels, &paths(&rows))) }
-        .axis {
-            @for tick in axis.ticks() {
-                span style={ "left:" (length(tick.share_of(axis.length))) } { (time(tick)) }
-            }
-        }
+        (super::parts::axis(axis.length))
         p.legend {
             span { "0%" i.key.ramp style={ "background:linear-gradient(90deg," (ramp) ")" } {} "100% useful" }
             @if has(Shade::Unknown) { (key("unknown", "unknown")) }

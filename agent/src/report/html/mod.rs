@@ -4,7 +4,7 @@
 mod calls;
 mod files;
 mod heat;
-mod parts;
+pub(crate) mod parts;
 mod ranks;
 
 use super::{
@@ -20,12 +20,10 @@ use crate::record::{
 };
 use ballast_common::{pop::Pop, units::Nanos};
 use itertools::Itertools;
-use maud::{DOCTYPE, Markup, PreEscaped, html};
-use parts::{ALL, bar, branch, digits, facts, key, length, name, section, table};
+use maud::{Markup, html};
+use parts::{ALL, bar, branch, digits, facts, key, length, name, page, section, sentences, table};
 use std::cmp::Reverse;
 
-const POLICY: &str =
-    "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
 const MAX_COMMAND_CHARACTERS: usize = 1000;
 const MAX_WORLDS: usize = 20;
 const MAX_REGIONS: usize = 40;
@@ -58,27 +56,8 @@ pub(super) fn render(job: &JobSummary) -> String {
             .extend(files::layers(&figures.modules).map(Some).chain([calls::by_function(figures)]));
         sections
     };
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content=(POLICY);
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (plain(&programs, 80)) " · Ballast" }
-                style { (PreEscaped(include_str!("style.css"))) }
-            }
-            body {
-                (heading(job, &programs))
-                main { @for section in sections.iter().flatten() { (section) } }
-                footer {
-                    "Times are summed over ranks. Errors are 99% intervals. Made by Ballast "
-                    (env!("CARGO_PKG_VERSION")) "."
-                }
-            }
-        }
-    };
-    page.into_string() + "\n"
+    let footer = "Times are summed over ranks. Errors are 99% intervals.";
+    page(&programs, &heading(job, &programs), sections, footer)
 }
 
 fn programs<'a>(ranks: impl Iterator<Item = &'a RankSummary<'a>>) -> Option<String> {
@@ -96,13 +75,10 @@ fn heading(job: &JobSummary, programs: &str) -> Markup {
         start.map(|it| it.strftime("%Y-%m-%d %H:%M UTC").to_string()),
     ];
     html! {
-        header {
-            p.brand { "Ballast" }
-            h1 { (name(programs)) }
-            p #command { code { (plain(&command(record), MAX_COMMAND_CHARACTERS)) } }
-            p #scope {
-                @for (index, part) in about.iter().flatten().enumerate() { @if index > 0 { " · " } (name(part)) }
-            }
+        h1 { (name(programs)) }
+        p #command { code { (plain(&command(record), MAX_COMMAND_CHARACTERS)) } }
+        p #scope {
+            @for (index, part) in about.iter().flatten().enumerate() { @if index > 0 { " · " } (name(part)) }
         }
     }
 }
@@ -116,11 +92,6 @@ fn without_ranks(record: &Record) -> Markup {
         p { "No MPI ranks were measured, so there are no efficiencies." }
     };
     section("command-time", "The command's time", &body)
-}
-
-fn sentences(id: &str, title: &str, sentences: &[String]) -> Option<Markup> {
-    let list = html! { ul { @for sentence in sentences { li { (sentence) } } } };
-    (!sentences.is_empty()).then(|| section(id, title, &list))
 }
 
 fn grade(share: f64) -> &'static str {
