@@ -4,7 +4,7 @@
 //! only code that is reached from the entry is decoded.
 
 use super::{
-    code::{Code, can_be_probed, decode, entry_site},
+    code::{Code, add_sites, can_be_probed, decode, entry_site},
     elf::Elf,
     image::Image,
     meanings,
@@ -15,12 +15,19 @@ use anyhow::{Context, Result, ensure};
 use ballast_common::layer::{Layer, Meaning};
 use iced_x86::{FlowControl, Mnemonic};
 use itertools::Itertools;
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map::Entry};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map::Entry},
+    rc::Rc,
+};
 use wildmatch::WildMatch;
 
 /// PnetCDF has about a thousand.
 pub const MAX_FUNCTIONS: usize = 4096;
+/// Instructions that are followed from one entry, and from all entries of a file.
 const MAX_INSTRUCTIONS: usize = 100_000;
+const MAX_ALL_INSTRUCTIONS: usize = 1 << 24;
+/// Pairs of characters that matching a module's patterns against one file's symbols may compare.
+const MAX_COMPARISONS: usize = 1 << 33;
 
 /// One function that can be probed. Addresses are the file's own.
 #[derive(Debug)]
@@ -54,15 +61,65 @@ struct Reach {
     returns: Vec<u64>,
     targets: BTreeSet<u64>,
     jumps_out: bool,
+    instructions: usize,
+}
+
+/// The code of a function from some offset on.
+#[derive(Default)]
+struct Rest(Rc<[u8]>, usize);
+
+impl Rest {
+    fn bytes(&self) -> &[u8] {
+        self.0.get(self.1..).unwrap_or_default()
+    }
+}
+
+/// A user's patterns for symbols, each with the part before its first wildcard and its category.
+struct Patterns<'a> {
+    /// The longest says the most, and comes last.
+    all: Vec<(WildMatch, [&'a str; 3])>,
+    comparisons: usize,
+}
+
+impl<'a> Patterns<'a> {
+    fn of(definition: Option<&'a Definition>) -> Self {
+        let all =
+            definition.into_iter().flat_map(Definition::patterns).sorted_by_key(|it| it.0.len());
+        let all = all.map(|(text, category)| {
+            let start = &text[..text.find(['*', '?']).unwrap_or(text.len())];
+            (WildMatch::new(text), [text, start, category])
+        });
+        Self { all: all.collect(), comparisons: 0 }
+    }
+
+    /// The category of `symbol`, if it has one. The patterns that match it are added to `matched`.
+    fn category(&mut self, symbol: &str, matched: &mut HashSet<String>) -> Result<Option<&'a str>> {
+        let mut found = None;
+        for (pattern, [text, start, category]) in &self.all {
+            let may_match = symbol.starts_with(start) && !symbol.contains('.');
+            self.comparisons += if may_match { text.len() * symbol.len() } else { start.len() };
+            ensure!(
+                self.comparisons <= MAX_COMPARISONS,
+                "its symbols take too long to match: use fewer patterns that begin with `*`"
+            );
+            if may_match && pattern.matches(symbol) {
+                matched.insert((*text).to_owned());
+                found = Some(*category);
+            }
+        }
+        Ok(found)
+    }
 }
 
 /// Follows every direct branch. `rest` gives the bytes from an address to the end of its function.
-fn reach(start: u64, mut rest: impl FnMut(u64) -> Result<Vec<u8>>) -> Result<Reach> {
-    let (mut found, mut seen, mut wanted) = (Reach::default(), HashSet::new(), vec![start]);
+fn reach(start: u64, mut rest: impl FnMut(u64) -> Result<Rest>) -> Result<Reach> {
+    let (mut found, mut seen, mut wanted) =
+        (Reach::default(), foldhash::HashSet::default(), vec![start]);
     while let Some(address) = wanted.pop() {
-        let bytes = rest(address)?;
+        let rest = rest(address)?;
+        let bytes = rest.bytes();
         found.jumps_out |= bytes.is_empty() || seen.len() > MAX_INSTRUCTIONS;
-        for it in decode(&bytes, address) {
+        for it in decode(bytes, address) {
             if seen.len() > MAX_INSTRUCTIONS || !seen.insert(it.ip()) {
                 break;
             }
@@ -88,15 +145,16 @@ fn reach(start: u64, mut rest: impl FnMut(u64) -> Result<Vec<u8>>) -> Result<Rea
             }
         }
     }
-    Ok(found)
+    Ok(Reach { instructions: seen.len(), ..found })
 }
 
 /// How the MPI in this file has its datatypes. Open MPI's layout is checked against two that are known.
 fn datatypes(elf: &Elf, source: &Source) -> u16 {
     let size = |name| {
-        let at = elf.symbols().find(|it| it.defined && it.name == name)?.addresses.start
-            + Meaning::SIZE_OFFSET;
-        Some(u64::from_le_bytes(elf.geometry.read(source, at..at + 8).ok()?.try_into().ok()?))
+        let start = elf.symbols().find(|it| it.defined && it.name == name)?.addresses.start;
+        let field = start.checked_add(Meaning::SIZE_OFFSET)?
+            ..start.checked_add(Meaning::SIZE_OFFSET + 8)?;
+        Some(u64::from_le_bytes(elf.geometry.read(source, field).ok()?.try_into().ok()?))
     };
     match ["ompi_mpi_double", "ompi_mpi_short"].map(size) {
         [Some(8), Some(2)] => Meaning::OPEN_MPI,
@@ -113,17 +171,12 @@ pub fn find(
     definition: Option<&Definition>,
 ) -> Result<Calls> {
     let (elf, mut calls) = (Elf::read(source)?.context("it is no program")?, Calls::default());
-    // The longest pattern says the most, and gives the category.
-    let patterns =
-        definition.into_iter().flat_map(Definition::patterns).sorted_by_key(|it| it.0.len());
-    let patterns =
-        patterns.map(|(text, category)| (WildMatch::new(text), text, category)).collect_vec();
+    let mut patterns = Patterns::of(definition);
     let datatypes = if layer == Layer::MPI_IO { datatypes(&elf, source) } else { 0 };
     let mut chosen = BTreeMap::new();
     for (symbol, addresses) in elf.functions() {
-        let matching = patterns.iter().filter(|it| it.0.matches(symbol) && !symbol.contains('.'));
-        let matching = matching.inspect(|it| calls.matched.extend([it.1.to_owned()])).last();
-        let own = matching.map(|it| (symbol, it.2, Meaning { layer, ..Meaning::default() }));
+        let own = patterns.category(symbol, &mut calls.matched)?;
+        let own = own.map(|category| (symbol, category, Meaning { layer, ..Meaning::default() }));
         let built_in =
             || meanings::of(layer, symbol).map(|(name, it)| (name, meanings::category(it), it));
         let Some((name, category, meaning)) = own.or_else(built_in) else { continue };
@@ -137,19 +190,25 @@ pub fn find(
     let edges = chosen.iter().flat_map(|(start, it)| [*start, it.0]);
     let (code, mut read) = (Code::with_edges(image, source, edges)?, HashMap::new());
     let mut rest = |address: u64| {
-        let Some(start) = code.start_before(address) else { return Ok(Vec::new()) };
+        let Some(start) = code.start_before(address) else { return Ok(Rest::default()) };
         let bytes = match read.entry(start) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(code.bytes(start)?),
+            Entry::Vacant(new) => new.insert(code.bytes(start)?.into()),
         };
-        Ok(bytes.get(usize::try_from(address - start)?..).unwrap_or_default().to_vec())
+        Ok(Rest(Rc::clone(bytes), usize::try_from(address - start)?))
     };
+    let mut instructions = 0;
     for (start, (_, name, category, mut meaning)) in chosen {
-        let (bytes, found) = (rest(start)?, reach(start, &mut rest)?);
-        let first = decode(&bytes, start).find(|it| it.mnemonic() != Mnemonic::Endbr64);
+        let (own, found) = (rest(start)?, reach(start, &mut rest)?);
+        instructions += found.instructions;
+        ensure!(
+            instructions <= MAX_ALL_INSTRUCTIONS,
+            "its functions lead to more than {MAX_ALL_INSTRUCTIONS} instructions"
+        );
+        let first = decode(own.bytes(), start).find(|it| it.mnemonic() != Mnemonic::Endbr64);
         // Any later, the arguments may have been overwritten.
         let entry = match definition {
-            Some(_) => entry_site(&bytes, start),
+            Some(_) => entry_site(own.bytes(), start),
             None => first.filter(can_be_probed).map(|it| it.ip()),
         };
         // A loop through the entry probe would pass for further calls.
@@ -161,7 +220,7 @@ pub fn find(
             continue;
         };
         meaning.flags |= if found.jumps_out { Meaning::JUMPS_OUT } else { 0 };
-        calls.exits.extend(found.returns);
+        add_sites(&mut calls.exits, found.returns)?;
         calls.functions.push(Call { name: name.into(), category: category.into(), meaning, entry });
     }
     Ok(calls)
@@ -172,8 +231,7 @@ mod tests {
     use super::*;
 
     fn reached(code: &[u8]) -> Reach {
-        reach(0, |address| Ok(code.get(usize::try_from(address)?..).unwrap_or_default().to_vec()))
-            .unwrap()
+        reach(0, |address| Ok(Rest(code.into(), usize::try_from(address)?))).unwrap()
     }
 
     #[test]
@@ -182,6 +240,9 @@ mod tests {
         let found = reached(&[0x74, 0x01, 0xc3, 0xeb, 0x02, 0xc3, 0xc3, 0xc3]);
         assert_eq!((found.returns, found.jumps_out), (vec![2, 7], false));
         // jmp rax
-        assert_eq!(reached(&[0xff, 0xe0, 0xc3]), Reach { jumps_out: true, ..Reach::default() });
+        assert_eq!(
+            reached(&[0xff, 0xe0, 0xc3]),
+            Reach { jumps_out: true, instructions: 1, ..Reach::default() }
+        );
     }
 }

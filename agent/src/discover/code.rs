@@ -19,6 +19,12 @@ use std::{
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 /// Real MPIs need a few MiB read. Each read counts for at least a page.
 const MAX_BYTES_READ: u64 = 128 << 20;
+/// Functions in one file, named or not.
+const MAX_STARTS: usize = 1 << 22;
+/// Returns, jumps to other functions, and calls through pointers, in all the code that is read.
+const MAX_EXITS: usize = 1 << 18;
+/// Probes of one kind in one file.
+const MAX_PROBES: usize = 1 << 15;
 const MAX_PARTS: usize = 32;
 const MAX_INSTRUCTION_BYTES: u64 = 15;
 
@@ -29,6 +35,7 @@ pub struct Code<'a> {
     /// Where functions begin, named or not.
     starts: Vec<u64>,
     bytes_read: Cell<u64>,
+    exits_found: Cell<usize>,
 }
 
 /// What one stretch of code does.
@@ -46,6 +53,13 @@ pub struct CallSites {
     pub entries: BTreeSet<u64>,
     /// Their `ret` instructions.
     pub exits: BTreeSet<u64>,
+}
+
+/// Adds `more` to the places that are to be probed, if they are still few enough.
+pub(super) fn add_sites(sites: &mut BTreeSet<u64>, more: Vec<u64>) -> Result<()> {
+    sites.extend(more);
+    ensure!(sites.len() <= MAX_PROBES, "its functions would need more than {MAX_PROBES} probes");
+    Ok(())
 }
 
 /// Stops at a breakpoint: in a process's memory, one hides where the next instruction begins.
@@ -127,12 +141,13 @@ impl<'a> Code<'a> {
                 let mut entries = table.iter(&bases);
                 while let Some((start, _)) = entries.next()? {
                     starts.push(start.direct()?);
+                    ensure!(starts.len() <= MAX_STARTS, "it has more than {MAX_STARTS} functions");
                 }
             }
         }
         starts.sort_unstable();
         starts.dedup();
-        Ok(Self { image, source, starts, bytes_read: Cell::new(0) })
+        Ok(Self { image, source, starts, bytes_read: Cell::new(0), exits_found: Cell::new(0) })
     }
 
     /// Where the function that holds `address` begins.
@@ -154,7 +169,16 @@ impl<'a> Code<'a> {
         let Some(range) = self.extent(start) else { return Ok(Vec::new()) };
         self.bytes_read.update(|read| read + (range.end - range.start).max(4096));
         ensure!(self.bytes_read.get() <= MAX_BYTES_READ, "its entry points hold too much code");
-        self.image.geometry.read(self.source, range)
+        self.image.geometry.read_code(self.source, range)
+    }
+
+    fn count_exits(&self, more: usize) -> Result<()> {
+        self.exits_found.update(|found| found + more);
+        ensure!(
+            self.exits_found.get() <= MAX_EXITS,
+            "its functions have more than {MAX_EXITS} exits"
+        );
+        Ok(())
     }
 
     /// The entry point at `entry`, then the functions of MPI's that it ends in by direct jumps.
@@ -167,6 +191,7 @@ impl<'a> Code<'a> {
             let ours = purpose.map_or(self.image.kind == Kind::Mpi, |it| it != Purpose::Foreign);
             if ours {
                 let found = exits(&self.bytes(start)?, start);
+                self.count_exits(found.returns.len() + found.jumps.len())?;
                 wanted.extend(found.jumps.iter().filter(|target| seen.insert(**target)));
                 if found != Exits::default() || start == entry {
                     parts.push((start, found));
@@ -186,7 +211,7 @@ impl<'a> Code<'a> {
         let mut all = BTreeSet::new();
         for entry in self.entries(|activity| activity == Activity::INIT) {
             let returns = self.parts(entry)?.into_iter().map(|(_, exits)| exits.returns);
-            all.extend(returns.into_iter().find(|returns| !returns.is_empty()).unwrap_or_default());
+            add_sites(&mut all, returns.into_iter().find(|it| !it.is_empty()).unwrap_or_default())?;
         }
         Ok(all)
     }
@@ -202,7 +227,9 @@ impl<'a> Code<'a> {
         let mut sites =
             CallSites { entries: self.entry_sites(Activity::is_mpi)?, exits: BTreeSet::new() };
         for entry in self.entries(Activity::is_mpi) {
-            sites.exits.extend(self.parts(entry)?.into_iter().flat_map(|(_, exits)| exits.returns));
+            for (_, exits) in self.parts(entry)? {
+                add_sites(&mut sites.exits, exits.returns)?;
+            }
         }
         Ok(sites)
     }
@@ -212,7 +239,7 @@ impl<'a> Code<'a> {
         let bytes = self
             .image
             .geometry
-            .read(self.source, address..address.saturating_add(MAX_INSTRUCTION_BYTES));
+            .read_code(self.source, address..address.saturating_add(MAX_INSTRUCTION_BYTES));
         bytes.is_ok_and(|bytes| decode(&bytes, address).next().is_some_and(|it| can_be_probed(&it)))
     }
 
@@ -249,6 +276,7 @@ impl<'a> Code<'a> {
                     calls.push(it.next_ip() - 1..it.next_ip());
                 }
             }
+            self.count_exits(calls.len())?;
             if is_query(start) {
                 (activity, calls) = (Activity::OMP_QUERY, Vec::new());
             }

@@ -5,6 +5,7 @@
 
 use super::source::Source;
 use anyhow::{Context, Result, anyhow, ensure};
+use itertools::Itertools;
 use object::{
     LittleEndian as Le, Pod,
     elf::{self, Dyn64, FileHeader64, ProgramHeader64, SectionHeader64, Sym64},
@@ -69,6 +70,12 @@ impl Geometry {
         let (segment, offset) = place.context("an address lies in no segment")?;
         source
             .read(offset, addresses.end.min(segment.addresses.end).saturating_sub(addresses.start))
+    }
+
+    /// The same if they are code, and else none. The kernel would put a breakpoint into data too.
+    pub(super) fn read_code(&self, source: &Source, addresses: Range<u64>) -> Result<Vec<u8>> {
+        let is_code = self.segment(addresses.start).is_some_and(|it| it.executable);
+        if is_code { self.read(source, addresses) } else { Ok(Vec::new()) }
     }
 }
 
@@ -135,6 +142,10 @@ impl Elf {
             }
         }
         ensure!(elf.geometry.segments.len() <= 256, "the file has more than 256 segments");
+        let filled =
+            elf.geometry.segments.iter().map(|it| &it.addresses).filter(|it| !it.is_empty());
+        let mut neighbours = filled.sorted_by_key(|it| it.start).tuple_windows();
+        ensure!(neighbours.all(|(low, high)| low.end <= high.start), "its segments overlap");
         if let Some(dynamic) = dynamic {
             elf.read_dynamic(source, dynamic).context("cannot read the dynamic table")?;
         }

@@ -172,7 +172,7 @@ impl Selection {
     }
 
     /// The selection that a variable holds, if it is one that [`Self::of`] could have made.
-    pub(super) fn from_value(value: &str) -> Option<Self> {
+    pub(crate) fn from_value(value: &str) -> Option<Self> {
         serde_json::from_str::<Self>(value).ok().filter(|it| it.check().is_ok())
     }
 

@@ -16,6 +16,8 @@ use std::{ops::Range, thread};
 
 /// More would not fit the kernel's tables.
 const MAX_FUNCTIONS: usize = 1 << 19;
+/// A common entry is run for each function that names it. Compilers write some 30 bytes.
+const MAX_COMMON_BYTES: usize = 256;
 const MAX_THREADS: usize = 4;
 const FUNCTIONS_PER_THREAD: usize = 4096;
 
@@ -26,14 +28,14 @@ type Steps<T> = Vec<(u64, T)>;
 
 /// One file's table.
 #[derive(Debug, Default)]
-pub(super) struct Compiled {
-    pub(super) rules: Vec<Rule>,
+pub(crate) struct Compiled {
+    pub(crate) rules: Vec<Rule>,
     /// Sorted, and the first is at address zero.
-    pub(super) rows: Vec<Row>,
+    pub(crate) rows: Vec<Row>,
 }
 
 /// The table for a file, with the `marks` on its code in order of address.
-pub(super) fn compile(
+pub(crate) fn compile(
     geometry: &Geometry,
     source: &Source,
     marks: &[(Range<u64>, Activity)],
@@ -70,6 +72,7 @@ fn rules(bytes: &[u8], address: u64) -> Vec<Steps<Rule>> {
         && functions.len() + common.len() < MAX_FUNCTIONS
     {
         match entry {
+            CieOrFde::Cie(cie) if cie.entry_len() > MAX_COMMON_BYTES => {}
             CieOrFde::Cie(cie) => drop(common.insert(cie.offset(), cie)),
             CieOrFde::Fde(partial) => {
                 let find = |_: &_, _: &_, at: gimli::EhFrameOffset| {

@@ -1,7 +1,7 @@
 //! From kernel counters to each thread's times, and what the kernel needs in order to count:
 //! unwind tables, layouts, probes and a sampling rate.
 
-mod cfi;
+pub(crate) mod cfi;
 mod estimate;
 pub mod follow;
 pub mod layers;
