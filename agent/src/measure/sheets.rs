@@ -14,7 +14,7 @@ use ballast_common::{
     units::Nanos,
 };
 use itertools::Itertools;
-use std::{ffi::OsStr, fs, path::Path};
+use std::{collections::HashMap, ffi::OsStr, fs, path::Path};
 
 /// Ranks of one world return from Init within this time of one another, on clocks that differ.
 const SKEW: Nanos = Nanos::millis(5000);
@@ -113,6 +113,38 @@ fn rank(sheet: &Copy) -> Option<((String, u32), Rank)> {
     Some(((launch, size), rank))
 }
 
+/// Gives each of `ranks`, which come in order of their start, to the first world of its launch that
+/// started about then and lacks that rank.
+fn into_worlds(ranks: impl Iterator<Item = ((String, u32), Rank)>) -> Vec<World> {
+    let mut worlds = Vec::<World>::new();
+    // Each launch's worlds, and for each rank how many of those are past taking it.
+    let mut launches = HashMap::<_, (Vec<usize>, HashMap<_, usize>)>::new();
+    for (launch, rank) in ranks {
+        let (own, passed) = launches.entry(launch.clone()).or_default();
+        let is_over = |&it: &usize| {
+            worlds[it].ranks[0].window.start_unix_ns + SKEW <= rank.window.start_unix_ns
+        };
+        let passed = passed.entry(rank.rank).or_default();
+        let next = own.partition_point(is_over).max(*passed);
+        if next == own.len() {
+            let id = crate::discover::launcher::digest((&launch, worlds.len()));
+            own.push(worlds.len());
+            worlds.push(World {
+                id,
+                launcher: "unknown".into(),
+                size: Some(launch.1),
+                ranks: vec![],
+            });
+        }
+        *passed = next + 1;
+        worlds[own[next]].ranks.push(rank);
+    }
+    for world in &mut worlds {
+        world.ranks.sort_by_key(|it| it.rank);
+    }
+    worlds
+}
+
 /// The record of the sheets in `directories`, each as of its `end`.
 pub fn assemble<'a>(
     directories: impl Iterator<Item = &'a Path>,
@@ -123,28 +155,8 @@ pub fn assemble<'a>(
         fs::File::open(it.path()).and_then(|file| Copy::read(&file, end(&it.file_name())))
     });
     let (sheets, errors): (Vec<_>, Vec<_>) = sheets.partition_result();
-    let mut worlds: Vec<((String, u32), World)> = Vec::new();
-    for (launch, rank) in
-        sheets.iter().filter_map(rank).sorted_by_key(|it| it.1.window.start_unix_ns)
-    {
-        let has_room = |(other, world): &&mut (_, World)| {
-            *other == launch
-                && rank.window.start_unix_ns < world.ranks[0].window.start_unix_ns + SKEW
-                && world.ranks.iter().all(|it| it.rank != rank.rank)
-        };
-        if let Some((_, world)) = worlds.iter_mut().find(has_room) {
-            world.ranks.push(rank);
-        } else {
-            let (id, size) =
-                (crate::discover::launcher::digest((&launch, worlds.len())), Some(launch.1));
-            worlds
-                .push((launch, World { id, launcher: "unknown".into(), size, ranks: vec![rank] }));
-        }
-    }
-    let mut worlds = worlds.into_iter().map(|it| it.1).collect_vec();
-    for world in &mut worlds {
-        world.ranks.sort_by_key(|it| it.rank);
-    }
+    let ranks = sheets.iter().filter_map(rank).sorted_by_key(|it| it.1.window.start_unix_ns);
+    let worlds = into_worlds(ranks);
     let problems = errors
         .iter()
         .map(|error| format!("A process was not measured: {error}"))
@@ -156,6 +168,20 @@ pub fn assemble<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use ballast_common::units::RankId;
+
+    #[test]
+    fn launches_at_once_and_one_after_another_make_worlds_of_their_own() {
+        let seat = |(launch, rank, seconds): (&str, u32, u64)| {
+            let window =
+                Window { start_unix_ns: Nanos::millis(1000 * seconds), ..Window::default() };
+            ((launch.to_owned(), 2), Rank { rank: RankId(rank), window, ..Rank::default() })
+        };
+        let seats = [("a", 1, 0), ("a", 1, 1), ("b", 0, 1), ("a", 0, 2), ("a", 0, 9), ("a", 1, 9)];
+        let worlds = into_worlds(seats.map(seat).into_iter());
+        let ranks = worlds.iter().map(|it| it.ranks.iter().map(|it| it.rank).join(" "));
+        assert_eq!(ranks.collect_vec(), ["0 1", "1", "0", "0 1"]);
+    }
 
     #[test]
     fn exact_time_replaces_sampled_time_and_never_exceeds_the_threads_own() {

@@ -1,12 +1,14 @@
 //! Makes one record of several: the parts of a job from different nodes, steps and runs of an agent.
 
 use super::{Rank, Record, World};
-use ballast_common::units::Nanos;
+use ballast_common::units::{Nanos, Pid, RankId};
+use foldhash::HashMap;
 use itertools::Itertools;
-use std::collections::HashMap;
 
 /// Nodes' clocks may differ by this much.
 const CLOCK_SKEW: Nanos = Nanos::millis(60_000);
+/// A part is compared with so many of the latest worlds that have its name.
+const MAX_NAMESAKES: usize = 256;
 
 /// One record that holds all of `parts`. What several of them measured at once counts once.
 pub fn merge(parts: Vec<Record>) -> Record {
@@ -30,45 +32,60 @@ pub fn merge(parts: Vec<Record>) -> Record {
     }
     whole.problems = whole.problems.into_iter().unique().collect();
 
-    let mut namesakes = HashMap::<_, Vec<usize>>::new();
+    let (mut gathered, mut namesakes) = (Vec::<Gathering>::new(), HashMap::<_, Vec<_>>::default());
     for world in worlds {
         let known = namesakes.entry(world.id.clone()).or_default();
-        if let Some(&index) = known.iter().find(|&&index| are_one(&whole.worlds[index], &world)) {
-            add_ranks(&mut whole.worlds[index], world.ranks);
+        let mut latest = known.iter().copied().tail(MAX_NAMESAKES);
+        if let Some(index) = latest.find(|&index: &usize| gathered[index].is_one_with(&world)) {
+            gathered[index].add(world.ranks);
         } else {
-            known.push(whole.worlds.len());
-            whole.worlds.push(world);
+            known.push(gathered.len());
+            gathered.push(Gathering::of(world));
         }
     }
-    whole
+    Record { worlds: gathered.into_iter().map(Gathering::finish).collect(), ..whole }
 }
 
-fn same_process(a: &Rank, b: &Rank) -> bool {
-    (a.rank, &a.host, a.pid) == (b.rank, &b.host, b.pid)
+/// A world whose parts are still coming. Its ranks are in no order, and may be there twice.
+struct Gathering {
+    world: World,
+    /// The host and the id of each rank's process.
+    processes: HashMap<RankId, (String, Pid)>,
+    span: Option<(Nanos, Nanos)>,
 }
 
-/// Launchers reuse names, so a name alone does not make two parts one world.
-fn are_one(a: &World, b: &World) -> bool {
-    let by_number: HashMap<_, _> = b.ranks.iter().map(|rank| (rank.rank, rank)).collect();
-    let shared =
-        a.ranks.iter().filter_map(|rank| Some(same_process(rank, by_number.get(&rank.rank)?)));
-    let span = |world: &World| super::span(world.ranks.iter());
-    let ((a_start, a_end), (b_start, b_end)) = (span(a), span(b));
-    shared.min().unwrap_or(a_start <= b_end + CLOCK_SKEW && b_start <= a_end + CLOCK_SKEW)
-}
+impl Gathering {
+    fn of(mut world: World) -> Self {
+        let ranks = std::mem::take(&mut world.ranks);
+        let mut gathering = Self { world, processes: HashMap::default(), span: None };
+        gathering.add(ranks);
+        gathering
+    }
 
-fn add_ranks(world: &mut World, ranks: Vec<Rank>) {
-    let all = world
-        .ranks
-        .drain(..)
-        .chain(ranks)
-        .sorted_by_key(|rank| (rank.rank, rank.window.start_unix_ns));
-    for rank in all {
-        let earlier = world.ranks.pop_if(|last| same_process(last, &rank));
-        world.ranks.push(match earlier {
-            Some(earlier) => join(earlier, rank),
-            None => rank,
+    /// Launchers reuse names, so a name alone does not make two parts one world.
+    fn is_one_with(&self, part: &World) -> bool {
+        let shared = part.ranks.iter().filter_map(|rank| {
+            self.processes.get(&rank.rank).map(|(host, pid)| (host, *pid) == (&rank.host, rank.pid))
         });
+        let ((start, end), (part_start, part_end)) =
+            (self.span.unwrap_or_default(), super::span(part.ranks.iter()));
+        shared.min().unwrap_or(start <= part_end + CLOCK_SKEW && part_start <= end + CLOCK_SKEW)
+    }
+
+    fn add(&mut self, ranks: Vec<Rank>) {
+        self.processes.extend(ranks.iter().map(|it| (it.rank, (it.host.clone(), it.pid))));
+        let spans = ranks.iter().map(|it| (it.window.start_unix_ns, it.window.end_unix_ns()));
+        self.span = spans.chain(self.span).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        self.world.ranks.extend(ranks);
+    }
+
+    fn finish(mut self) -> World {
+        self.world.ranks.sort_by_cached_key(|rank| (rank.rank, rank.window.start_unix_ns));
+        let ranks = self.world.ranks.into_iter().coalesce(|a, b| {
+            let is_same = (a.rank, &a.host, a.pid) == (b.rank, &b.host, b.pid);
+            if is_same { Ok(join(a, b)) } else { Err((a, b)) }
+        });
+        World { ranks: ranks.collect(), ..self.world }
     }
 }
 
@@ -109,8 +126,11 @@ fn join(mut earlier: Rank, later: Rank) -> Rank {
     earlier.steering =
         earlier.steering.or(later.steering).map(|it| super::Steering { lending, ..it });
     earlier.problems = earlier.problems.into_iter().chain(later.problems).unique().collect();
+    let places =
+        earlier.threads.iter().enumerate().rev().filter_map(|(at, it)| Some((it.tid?, at)));
+    let places: HashMap<_, _> = places.collect();
     for thread in later.threads {
-        match earlier.threads.iter_mut().find(|it| it.tid.is_some() && it.tid == thread.tid) {
+        match thread.tid.and_then(|tid| earlier.threads.get_mut(*places.get(&tid)?)) {
             Some(known) => {
                 let (tid, role, last_cpu) =
                     (thread.tid, known.role.min(thread.role), thread.last_cpu);
@@ -147,6 +167,18 @@ mod tests {
         let whole = job(&[&[90, 50], &[40, 20]]);
         let [first, second] = [[0, 1], [2, 3]].map(|ranks| part(whole.clone(), &ranks));
         assert_eq!(merge(vec![second.clone(), first, second]), whole);
+    }
+
+    #[test]
+    fn a_part_for_each_rank_makes_the_whole() {
+        let whole = job(&[[50; 100].as_slice(); 100]);
+        let empty = part(whole.clone(), &[]);
+        let parts = whole.worlds[0].ranks.iter().rev().map(|rank| {
+            let mut part = empty.clone();
+            part.worlds[0].ranks.push(rank.clone());
+            part
+        });
+        assert!(merge(parts.collect()) == whole);
     }
 
     #[test]
