@@ -305,8 +305,11 @@ impl Member {
         };
         let mut threads = self.threads();
         self.exact.iter().for_each(|sheet| sheets::apply(sheet, &mut rank, &mut threads));
-        rank.timeline = self.timeline.spells(self.elapsed(), self.counted());
         timed::install(threads, &self.around, &mut rank);
+        // The earlier readings are the kernel's, so the last must be too.
+        let times =
+            if self.exact.is_some() { self.counted() } else { Times::of_threads(&rank).split };
+        rank.timeline = self.timeline.spells(self.elapsed(), times);
         rank
     }
 }
