@@ -1,9 +1,14 @@
 //! How the time of layers that call one another nests: PnetCDF over MPI-IO over the kernel.
 
-use super::modules::{Modules, catalogue};
-use ballast_common::units::Nanos;
+use super::modules::{
+    Modules, Section,
+    catalogue::{self, Module},
+};
+use ballast_common::{layer::nest::DEPTH, units::Nanos};
 use itertools::Itertools;
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::HashMap};
+
+const COUNTERS: [&str; 3] = ["calls", "time_ns", "own_ns"];
 
 /// One layer's calls from one place: from the application, or from within other layers.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,37 +27,45 @@ pub struct Layer<'a> {
 
 /// The layers of `modules` as a tree, depth first, with the longest first at each level.
 pub fn tree(modules: &Modules) -> Vec<Layer<'_>> {
+    let mut within = HashMap::<_, Vec<_>>::new();
+    for (name, section) in modules.known().filter(|(name, _)| catalogue::is_layer(name)) {
+        let nested = section
+            .within
+            .iter()
+            .map(|(path, row)| (path.as_str(), COUNTERS.map(|it| row.get(it))));
+        let outermost = COUNTERS.map(|counter| {
+            let nested = section.within.values().map(|row| row.get(counter));
+            nested.fold(section.totals.get(counter), u64::saturating_sub)
+        });
+        let rows = nested.filter(|it| !it.0.is_empty()).chain([("", outermost)]);
+        for (path, [calls, time, own]) in rows.filter(|(_, [calls, ..])| *calls > 0) {
+            let layer = Layer { name, depth: 0, calls, time_ns: Nanos(time), own_ns: Nanos(own) };
+            within.entry(path).or_default().push(layer);
+        }
+    }
     let mut layers = Vec::new();
-    descend(modules, &mut Vec::new(), &mut layers);
+    descend(&mut within, &mut Vec::new(), &mut layers);
     layers
 }
 
-fn descend<'a>(modules: &'a Modules, path: &mut Vec<&'a str>, layers: &mut Vec<Layer<'a>>) {
-    let (key, depth) = (path.join("/"), path.len());
-    let probed = modules.known().filter(|(name, _)| catalogue::is_layer(name));
-    let here = probed.filter_map(|(name, section)| {
-        let count = |counter| match section.within.get(&key) {
-            _ if depth == 0 => {
-                let nested = section.within.values().map(|row| row.get(counter));
-                nested.fold(section.totals.get(counter), u64::saturating_sub)
-            }
-            row => row.map_or(0, |row| row.get(counter)),
-        };
-        let [calls, time, own] = ["calls", "time_ns", "own_ns"].map(count);
-        (calls > 0).then_some(Layer {
-            name,
-            depth,
-            calls,
-            time_ns: Nanos(time),
-            own_ns: Nanos(own),
-        })
-    });
-    for layer in here.sorted_by_key(|it| Reverse(it.time_ns)) {
+/// Moves the layers `within` the layers of `path`, and all below them, to `layers`.
+fn descend<'a>(
+    within: &mut HashMap<&str, Vec<Layer<'a>>>,
+    path: &mut Vec<&'a str>,
+    layers: &mut Vec<Layer<'a>>,
+) {
+    let here = within.remove(&*path.join("/")).filter(|_| path.len() <= DEPTH);
+    for layer in here.into_iter().flatten().sorted_by_key(|it| Reverse(it.time_ns)) {
+        layers.push(Layer { depth: path.len(), ..layer });
         path.push(layer.name);
-        layers.push(layer);
-        descend(modules, path, layers);
+        descend(within, path, layers);
         path.pop();
     }
+}
+
+/// The lowest I/O layer of `modules`. It has the most to say: all files, and their bytes.
+pub fn lowest_io(modules: &Modules) -> Option<(&'static Module, &Section)> {
+    catalogue::IO_LAYERS.into_iter().rev().find_map(|it| Some((it, modules.get(it.name)?)))
 }
 
 #[cfg(test)]
@@ -74,5 +87,15 @@ mod tests {
             found,
             [("pnetcdf", 0, 100), ("mpiio", 1, 80), ("posix", 2, 60), ("posix", 0, 5)]
         );
+    }
+
+    #[test]
+    fn names_that_look_like_paths_do_not_multiply_the_rows() {
+        let path = |length| vec!["library:a"; length].join("/");
+        let within: serde_json::Map<_, _> =
+            (1..40).map(|it| (path(it), json!({"calls": 1}))).collect();
+        let section = json!({"version": 1, "totals": {"calls": 99}, "within": within});
+        let modules = serde_json::from_value(json!({path(1): section, path(2): section})).unwrap();
+        assert!(tree(&modules).len() <= 2 * 40);
     }
 }

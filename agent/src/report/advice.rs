@@ -66,7 +66,7 @@ fn crowding(world: &WorldSummary) -> Option<Cause> {
     let (loss, host) = (loss(ranks), plain(host, 40));
     let lost = format!("wait for a CPU {} of the time", percent(loss));
     let threads: usize = ranks.iter().map(|rank| busy_threads(rank)).sum();
-    let cpus: CpuSet = ranks.iter().flat_map(|rank| rank.cpus().iter().collect_vec()).collect();
+    let cpus: CpuSet = ranks.iter().flat_map(|rank| rank.cpus().iter()).collect();
     let piled = ranks.iter().find(|rank| busy_threads(rank) > rank.cpus().len().max(1));
     let sentence = if cpus.is_empty() {
         format!("Threads on {host} {lost}: look for more threads than CPUs, or for other work.")
@@ -161,7 +161,7 @@ fn files(world: &WorldSummary) -> Option<Cause> {
     let is_io = |name| IO_LAYERS.iter().any(|it| it.name == name);
     let layers = layers::tree(modules).into_iter().filter(|it| is_io(it.name));
     let share = layers.map(|it| it.own_ns).sum::<Nanos>().share_of(whole);
-    let lowest = &IO_LAYERS.iter().rev().find_map(|it| modules.get(it.name))?.totals;
+    let lowest = &layers::lowest_io(modules)?.1.totals;
     let moved = lowest.get("bytes_read").saturating_add(lowest.get("bytes_written"));
     let mean = moved.checked_div(lowest.get("reads").saturating_add(lowest.get("writes")));
     let remedy = match mean {

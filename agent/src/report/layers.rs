@@ -1,14 +1,14 @@
 //! What the text says of the modules that probe calls: the layers, the files, and users' libraries.
 
 use super::{
-    text::{BOLD, DIM},
+    text::{DIM, headed},
     words::{bytes, count, percent, plain, time},
 };
 use crate::record::{
     layers,
     modules::{
         Counters, OVERFLOW, Section, Table, UNNAMED,
-        catalogue::{self, IO_LAYERS, LIBRARY_PREFIX, PNETCDF},
+        catalogue::{self, LIBRARY_PREFIX, PNETCDF},
     },
     summary::{Figures, JobSummary},
 };
@@ -62,14 +62,8 @@ pub(super) fn blocks(figures: &Figures) -> Vec<Vec<String>> {
         blocks.push(table(&format!("{name}, by category"), longest(&section.categories)));
         blocks.push(table(&format!("{name}, by function"), longest(&section.functions)));
     }
-    // The lowest layer has the most to say: all files, and their bytes.
-    let lowest = IO_LAYERS.iter().rev().find_map(|it| Some((it.title, modules.get(it.name)?)));
-    blocks.extend(lowest.map(|(title, section)| files(title, section)));
+    blocks.extend(layers::lowest_io(modules).map(|(module, section)| files(module.title, section)));
     blocks
-}
-
-fn headed(header: &str, rows: Vec<String>) -> Vec<String> {
-    (!rows.is_empty()).then(|| format!("{BOLD}{header}{BOLD:#}")).into_iter().chain(rows).collect()
 }
 
 fn files(layer: &str, section: &Section) -> Vec<String> {
@@ -94,7 +88,7 @@ fn files(layer: &str, section: &Section) -> Vec<String> {
         "{title:<30}{:>9}{:>9}{:>11}{:>9}{:>11}",
         "Time", "Reads", "Read", "Writes", "Written"
     );
-    headed(&header, rows.take(MAX_ROWS).map(row).chain(more).collect())
+    headed(&header, rows.take(MAX_ROWS).map(row).chain(more))
 }
 
 /// Where the modules' figures are not whole.

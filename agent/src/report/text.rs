@@ -23,7 +23,7 @@ const MAX_WORLD_ROWS: usize = 6;
 const MAX_FUNCTION_ROWS: usize = 5;
 const MAX_REGION_ROWS: usize = 8;
 
-pub(super) const BOLD: Style = Style::new().bold();
+const BOLD: Style = Style::new().bold();
 pub(super) const DIM: Style = Style::new().dimmed();
 const GREEN: Style = AnsiColor::Green.on_default();
 const YELLOW: Style = AnsiColor::Yellow.on_default();
@@ -55,6 +55,12 @@ pub(super) fn render(job: &JobSummary) -> String {
         .filter(|block| !block.is_empty())
         .map(|block| block.join("\n") + "\n")
         .join("\n")
+}
+
+/// A table under its header, or nothing if it has no rows.
+pub(super) fn headed(header: &str, rows: impl IntoIterator<Item = String>) -> Vec<String> {
+    let mut rows = rows.into_iter().peekable();
+    rows.peek().map(|_| format!("{BOLD}{header}{BOLD:#}")).into_iter().chain(rows).collect()
 }
 
 fn paragraphs(label: &str, sentences: Vec<String>) -> Vec<String> {
@@ -193,7 +199,7 @@ fn worlds(job: &JobSummary) -> Vec<String> {
         });
     let more = job.worlds.len().saturating_sub(MAX_WORLD_ROWS);
     let more = (more > 0).then(|| format!("      and {}", count(more, "shorter world")));
-    [format!("{BOLD}{header}{BOLD:#}")].into_iter().chain(rows).chain(more).collect()
+    headed(&header, rows.chain(more))
 }
 
 fn bar(split: Split) -> String {
@@ -259,11 +265,7 @@ fn ranks(job: &JobSummary) -> Vec<String> {
             time(times.split.useful_ns)
         )
     };
-    title
-        .into_iter()
-        .chain([format!("{BOLD}{header}{BOLD:#}")])
-        .chain(ranks.into_iter().map(row))
-        .collect()
+    title.into_iter().chain(headed(&header, ranks.into_iter().map(row))).collect()
 }
 
 fn functions(figures: &Figures) -> Vec<String> {
@@ -281,7 +283,7 @@ fn functions(figures: &Figures) -> Vec<String> {
     } else {
         String::new()
     };
-    let header = format!("{BOLD}{:<34}{:>9}{:>8}{calls}{BOLD:#}", "MPI function", "Time", "Share");
+    let header = format!("{:<34}{:>9}{:>8}{calls}", "MPI function", "Time", "Share");
     let rows = top.iter().map(|(name, it)| {
         let calls = it.calls.map(|calls| format!("{calls:>14}")).unwrap_or_default();
         format!(
@@ -291,7 +293,7 @@ fn functions(figures: &Figures) -> Vec<String> {
             percent(it.time_ns.share_of(total))
         )
     });
-    (!top.is_empty()).then_some(header).into_iter().chain(rows).collect()
+    headed(&header, rows)
 }
 
 fn regions(job: &JobSummary) -> Vec<String> {
@@ -305,10 +307,9 @@ fn regions(job: &JobSummary) -> Vec<String> {
         .checked_sub(MAX_REGION_ROWS + 1)
         .map(|it| format!("{DIM}and {} more{DIM:#}", it + 1));
     let header = format!(
-        "{BOLD}{:<34}{:>9}{:>12}{:>15}{:>9}{BOLD:#}",
+        "{:<34}{:>9}{:>12}{:>15}{:>9}",
         "Region", "Time", "Efficiency", "Communication", "Balance"
     );
-    let header = (all.len() > 0).then_some(header);
     let rows = all.take(MAX_REGION_ROWS).map(|it| {
         let figures = it.whole.efficiency.map(|it| {
             [it.parallel_efficiency, it.communication_efficiency, it.load_balance].map(percent)
@@ -320,7 +321,7 @@ fn regions(job: &JobSummary) -> Vec<String> {
             time(it.whole.times.elapsed_ns)
         )
     });
-    header.into_iter().chain(rows).chain(more).collect()
+    headed(&header, rows.chain(more))
 }
 
 #[cfg(test)]
