@@ -28,10 +28,10 @@ struct Heading {
     version: Option<u32>,
 }
 
-/// Writes `record`, and its summary with it.
+/// Writes `record`, and its summary with it if that can be made.
 pub fn write(record: &Record, mut out: impl Write) -> Result<()> {
-    let written =
-        Written { format: FORMAT, version: VERSION, summary: Some(JobSummary::of(record)), record };
+    let summary = Some(JobSummary::of(record)).filter(|it| it.figures.times.fit());
+    let written = Written { format: FORMAT, version: VERSION, summary, record };
     serde_json::to_writer_pretty(&mut out, &written)?;
     Ok(writeln!(out)?)
 }

@@ -67,6 +67,11 @@ impl Add for OffCpu {
 }
 
 impl Times {
+    /// Whether the sums are true. They stop at 2^64 ns, which is 584 years.
+    pub fn fit(&self) -> bool {
+        self.split.total() < Nanos(u64::MAX)
+    }
+
     /// Those of the threads of `rank` that count.
     pub fn of_threads(rank: &Rank) -> Self {
         hybrid::refine(rank.threads.iter().filter(|it| it.counts()).map(Self::from).sum(), rank)
@@ -244,7 +249,7 @@ impl<'a> Figures<'a> {
     ) -> Self {
         let whole = times
             .efficiency()
-            .filter(|_| times.split.unknown_ns.share_of(times.split.total()) <= 0.5);
+            .filter(|_| times.fit() && times.split.unknown_ns.share_of(times.split.total()) <= 0.5);
         let node = busiest[0].at_least(whole.unwrap_or_default());
         let busiest = [node, busiest[1].at_least(node)];
         let efficiency = whole.zip(times.useful_share()).map(|(whole, useful)| Pop {

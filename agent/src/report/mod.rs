@@ -21,7 +21,7 @@ use crate::record::{
     self, Estimate, Record,
     summary::{Figures, JobSummary},
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::{io::Write, path::Path};
 
 /// A kind of report.
@@ -62,13 +62,21 @@ impl Format {
 
     /// Writes `record`. Text comes with colours, for `anstream` to strip where they do not belong.
     pub fn write(self, record: &Record, out: &mut dyn Write) -> Result<()> {
+        let job = || {
+            let job = JobSummary::of(record);
+            ensure!(
+                job.figures.times.fit(),
+                "its threads' time adds up to more than the limit of 584 years: report on fewer nodes' records"
+            );
+            Ok(job)
+        };
         match self {
-            Self::Text => out.write_all(text::render(&JobSummary::of(record)).as_bytes())?,
+            Self::Text => out.write_all(text::render(&job()?).as_bytes())?,
             Self::Json => record::file::write(record, out)?,
-            Self::Csv => csv::write(&JobSummary::of(record), out)?,
-            Self::Talp => talp::write(&JobSummary::of(record), out)?,
-            Self::Html => out.write_all(html::render(&JobSummary::of(record)).as_bytes())?,
-            Self::Darshan => darshan::write(&JobSummary::of(record), out)?,
+            Self::Csv => csv::write(&job()?, out)?,
+            Self::Talp => talp::write(&job()?, out)?,
+            Self::Html => out.write_all(html::render(&job()?).as_bytes())?,
+            Self::Darshan => darshan::write(&job()?, out)?,
         }
         Ok(())
     }
@@ -125,6 +133,20 @@ fn efficiencies(figures: &Figures) -> Vec<Efficiency> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sums_that_no_longer_fit_give_no_figures() {
+        let mut record = record::examples::job(&[&[50; 3]]);
+        for rank in &mut record.worlds[0].ranks {
+            rank.threads[0].on_cpu.useful_ns.0 = u64::MAX / 2;
+        }
+        let error = Format::Text.write(&record, &mut Vec::new()).unwrap_err();
+        assert!(error.to_string().contains("584 years"), "{error}");
+        let mut json = Vec::new();
+        Format::Json.write(&record, &mut json).unwrap();
+        let json = String::from_utf8(json).unwrap();
+        assert!(!json.contains("summary") && record::file::parse(&json).unwrap() == record);
+    }
 
     #[test]
     fn the_extension_decides() {

@@ -45,7 +45,8 @@ impl Sample {
     }
 
     fn number(&self) -> f64 {
-        self.value.1.parse().unwrap_or(0.0)
+        // Prometheus also has `NaN` and `+Inf`, which a record cannot hold.
+        self.value.1.parse().ok().filter(|it: &f64| it.is_finite()).unwrap_or(0.0)
     }
 }
 

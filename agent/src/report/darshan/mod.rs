@@ -24,6 +24,8 @@ const ZLIB: u64 = 0;
 const HEADER_BYTES: usize = 1328;
 const MODULE_SLOTS: usize = 64;
 const JOB_BYTES: usize = 4096;
+/// A dataset's file is looked for before the first so many `:/` in its name.
+const MAX_SEPARATORS: usize = 64;
 const METADATA_BYTES: usize = 1024;
 /// Readers find the command only if a mount follows it. The record has no mounts, so this is the one
 /// that every system has, with the word that Darshan's own tools print for an unknown type.
@@ -115,7 +117,7 @@ fn name_record(name: &str) -> Vec<u8> {
 
 /// The file's part of a dataset's name. Either part may hold the `:/` that stands between them.
 fn file_of<'a>(dataset: &'a str, section: &Section) -> &'a str {
-    let files = || dataset.match_indices(":/").map(|(at, _)| &dataset[..at]);
+    let files = || dataset.match_indices(":/").take(MAX_SEPARATORS).map(|(at, _)| &dataset[..at]);
     files().find(|it| section.files.contains_key(*it)).or(files().next()).unwrap_or(dataset)
 }
 
