@@ -3,8 +3,11 @@
 use super::{Record, summary::JobSummary};
 use crate::text_of;
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
-use std::{io::Write, path::Path};
+use serde::{
+    Deserializer, Serialize,
+    de::{IgnoredAny, MapAccess, Visitor},
+};
+use std::{fmt, io::Write, path::Path};
 
 const FORMAT: &str = "ballast-job";
 const VERSION: u32 = 1;
@@ -22,10 +25,46 @@ struct Written<'a> {
     record: &'a Record,
 }
 
-#[derive(Deserialize)]
+/// What a file says that it is.
+#[derive(Default)]
 struct Heading {
     format: Option<String>,
     version: Option<u32>,
+}
+
+impl Heading {
+    /// Reads no further than it must: in Ballast's own files, two lines.
+    fn of(text: &str) -> serde_json::Result<Self> {
+        let mut heading = Self::default();
+        let read = serde_json::Deserializer::from_str(text).deserialize_map(&mut heading);
+        // The parser takes the members that were left unread for an error.
+        if heading.is_whole() { Ok(heading) } else { read.map(|()| heading) }
+    }
+
+    fn is_whole(&self) -> bool {
+        self.format.is_some() && self.version.is_some()
+    }
+}
+
+impl<'de> Visitor<'de> for &mut Heading {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        while !self.is_whole()
+            && let Some(key) = map.next_key::<String>()?
+        {
+            match key.as_str() {
+                "format" => self.format = map.next_value()?,
+                "version" => self.version = map.next_value()?,
+                _ => _ = map.next_value::<IgnoredAny>()?,
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Writes `record`, and its summary with it if that can be made.
@@ -50,8 +89,7 @@ pub fn read(path: &Path) -> Result<Record> {
 /// Reads a record from its text.
 pub fn parse(text: &str) -> Result<Record> {
     const HOW: &str = "`ballast run --output FILE.json` writes one";
-    let heading: Heading =
-        serde_json::from_str(text).with_context(|| format!("it is not a record ({HOW})"))?;
+    let heading = Heading::of(text).with_context(|| format!("it is not a record ({HOW})"))?;
     ensure!(heading.format.as_deref() == Some(FORMAT), "it is JSON of another kind ({HOW})");
     let version = heading.version.context("it states no version")?;
     ensure!(

@@ -81,11 +81,16 @@ impl Gathering {
 
     fn finish(mut self) -> World {
         self.world.ranks.sort_by_cached_key(|rank| (rank.rank, rank.window.start_unix_ns));
-        let ranks = self.world.ranks.into_iter().coalesce(|a, b| {
-            let is_same = (a.rank, &a.host, a.pid) == (b.rank, &b.host, b.pid);
-            if is_same { Ok(join(a, b)) } else { Err((a, b)) }
-        });
-        World { ranks: ranks.collect(), ..self.world }
+        let mut ranks = Vec::<Rank>::with_capacity(self.world.ranks.len());
+        for rank in self.world.ranks {
+            let earlier =
+                ranks.pop_if(|it| (it.rank, &it.host, it.pid) == (rank.rank, &rank.host, rank.pid));
+            ranks.push(match earlier {
+                Some(earlier) => join(earlier, rank),
+                None => rank,
+            });
+        }
+        World { ranks, ..self.world }
     }
 }
 

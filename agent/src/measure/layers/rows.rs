@@ -226,7 +226,7 @@ impl Watch {
             for (&(_, id), file) in rows.files.iter().filter(|it| it.0.0 == u32::from(layer.0)) {
                 let row = counters(file, moment, gaps.epoch);
                 let (path, inner) = match id {
-                    _ if row.0.is_empty() => continue,
+                    _ if row.iter().next().is_none() => continue,
                     tally::OVERFLOW | tally::OBJECT_OVERFLOW => (modules::OVERFLOW.into(), None),
                     tally::UNNAMED => (modules::UNNAMED.into(), None),
                     _ => rows

@@ -1,6 +1,8 @@
 //! The modules that this Ballast knows, and their counters. `docs/modules.md` says what each means.
 
 use super::Section;
+use foldhash::HashSet;
+use std::sync::LazyLock;
 
 /// How one counter of two ranks, or of two parts of a rank's life, becomes one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,11 +165,25 @@ impl Module {
         self.counters.iter()
     }
 
+    /// Its counters that have this rule.
+    pub(super) fn ruled_by(&self, rule: Rule) -> impl Iterator<Item = &'static str> {
+        self.groups().filter(move |it| it.0 == rule).flat_map(|it| it.1).copied()
+    }
+
     /// The rule for one of its counters.
     pub(super) fn rule(&self, counter: &str) -> Rule {
         let mut special = self.groups().filter(|(rule, _)| *rule != Rule::Sum);
         special.find(|(_, names)| names.contains(&counter)).map_or(Rule::Sum, |(rule, _)| *rule)
     }
+}
+
+/// The catalogue's own copy of a counter's name, if any module has that counter.
+pub(super) fn counter(name: &str) -> Option<&'static str> {
+    static NAMES: LazyLock<HashSet<&str>> = LazyLock::new(|| {
+        let groups = SAMPLED.into_iter().chain(IO_LAYERS).flat_map(Module::groups);
+        groups.flat_map(|it| it.1).copied().collect()
+    });
+    NAMES.get(name).copied()
 }
 
 /// What people call the module `name`. For a user's module, that is the user's text.

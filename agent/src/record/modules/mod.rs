@@ -2,10 +2,13 @@
 //! in tables. So a new one changes no format, and a reader keeps those that it does not know.
 
 pub mod catalogue;
+mod counters;
+mod reading;
 
-use super::{FunctionTime, combined_error};
-use ballast_common::units::Nanos;
-use catalogue::{Module, Rule};
+pub use counters::Counters;
+
+use super::FunctionTime;
+use catalogue::Module;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -15,53 +18,9 @@ pub const OVERFLOW: &str = "(table full)";
 /// The row of the calls on a handle that was not seen to be opened.
 pub const UNNAMED: &str = "(opened unseen)";
 
-/// Whole numbers by name. One that is absent is zero, unless its [`Rule`] says otherwise.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counters(pub BTreeMap<String, u64>);
-
-impl Counters {
-    /// A counter's value.
-    pub fn get(&self, name: &str) -> u64 {
-        self.0.get(name).copied().unwrap_or(0)
-    }
-
-    /// The same, for a name that ends in `_ns`.
-    pub fn time(&self, name: &str) -> Nanos {
-        Nanos(self.get(name))
-    }
-
-    /// The time of all calls on a file.
-    pub fn file_time(&self) -> Nanos {
-        catalogue::SPANS[0].iter().map(|name| self.time(name)).sum()
-    }
-
-    /// Adds `other`'s, each by the rule that `module` has for it.
-    pub fn merge(&mut self, other: &Self, module: &Module) {
-        let is_first = self.0.is_empty();
-        self.0.retain(|name, _| module.rule(name) != Rule::Whole || other.0.contains_key(name));
-        for (name, &new) in &other.0 {
-            let rule = module.rule(name);
-            match self.0.get_mut(name) {
-                Some(old) => {
-                    *old = match rule {
-                        Rule::Sum | Rule::Whole => old.saturating_add(new),
-                        Rule::Least => new.min(*old),
-                        Rule::Most => new.max(*old),
-                        Rule::Error => combined_error([Nanos(*old), Nanos(new)]).0,
-                    };
-                }
-                None if rule == Rule::Whole && !is_first => {}
-                None => drop(self.0.insert(name.clone(), new)),
-            }
-        }
-    }
-}
-
-impl<Name: Into<String>> FromIterator<(Name, u64)> for Counters {
-    /// Leaves out the zeroes.
-    fn from_iter<I: IntoIterator<Item = (Name, u64)>>(counters: I) -> Self {
-        let counters = counters.into_iter().filter(|(_, value)| *value != 0);
-        Self(counters.map(|(name, value)| (name.into(), value)).collect())
+impl From<&Counters> for FunctionTime {
+    fn from(row: &Counters) -> Self {
+        Self { time_ns: row.time("time_ns"), calls: row.find("calls") }
     }
 }
 
@@ -111,7 +70,10 @@ impl Section {
         let own = [functions, categories, within, files, datasets];
         for (table, (_, rows)) in own.into_iter().zip(other.tables()) {
             for (name, counters) in rows {
-                table.entry(name.clone()).or_default().merge(counters, module);
+                match table.get_mut(name) {
+                    Some(row) => row.merge(counters, module),
+                    None => table.entry(name.clone()).or_default().merge(counters, module),
+                }
             }
         }
     }
@@ -126,26 +88,8 @@ enum Entry {
 }
 
 /// The modules that were used, by name.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "BTreeMap<String, Value>")]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Modules(BTreeMap<String, Entry>);
-
-impl TryFrom<BTreeMap<String, Value>> for Modules {
-    type Error = String;
-
-    fn try_from(values: BTreeMap<String, Value>) -> Result<Self, String> {
-        let entry = |(name, value): (String, Value)| {
-            let entry = if Module::named(&name).is_some_and(|it| value["version"] == it.version) {
-                let section = serde_json::from_value(value);
-                Entry::Known(section.map_err(|error| format!("module {name}: {error}"))?)
-            } else {
-                Entry::Foreign(value)
-            };
-            Ok((name, entry))
-        };
-        values.into_iter().map(entry).collect::<Result<_, _>>().map(Self)
-    }
-}
 
 impl Modules {
     /// Whether there are none.
@@ -193,10 +137,7 @@ impl Modules {
     /// The time in each MPI function.
     pub fn mpi_functions(&self) -> impl Iterator<Item = (&str, FunctionTime)> {
         let rows = self.get(catalogue::MPI.name).into_iter().flat_map(|it| &it.functions);
-        rows.map(|(name, it)| {
-            let (time_ns, calls) = (it.time("time_ns"), it.0.get("calls").copied());
-            (name.as_str(), FunctionTime { time_ns, calls })
-        })
+        rows.map(|(name, row)| (name.as_str(), row.into()))
     }
 
     /// Adds time in MPI functions.
@@ -206,8 +147,8 @@ impl Modules {
     ) {
         let mut section = Section::default();
         for (name, FunctionTime { time_ns, calls }) in functions {
-            let calls = calls.map(|calls| ("calls".into(), calls));
-            let row = Counters([("time_ns".into(), time_ns.0)].into_iter().chain(calls).collect());
+            let calls = calls.map(|calls| ("calls", calls));
+            let row = Counters::exactly([("time_ns", time_ns.0)].into_iter().chain(calls));
             section.totals.merge(&row, &catalogue::MPI);
             section.functions.entry(name).or_default().merge(&row, &catalogue::MPI);
         }
@@ -259,6 +200,14 @@ mod tests {
         let damaged = json!({"posix": {"version": 1, "totals": {"calls": -1}}});
         let error = serde_json::from_value::<Modules>(damaged).unwrap_err();
         assert!(error.to_string().starts_with("module posix: invalid value"), "{error}");
+    }
+
+    #[test]
+    fn the_order_of_keys_does_not_matter() {
+        let sorted = json!({"posix": {"version": 1, "totals": {"calls": 2, "reads": 1}}});
+        let other = json!({"posix": {"totals": {"reads": 1, "calls": 2}, "version": 1}});
+        assert_eq!(read(&other).get("posix").unwrap().totals.get("calls"), 2);
+        assert_eq!(read(&other), read(&sorted));
     }
 
     #[test]

@@ -48,12 +48,7 @@ struct Listing<'a> {
 
 impl<'a> Listing<'a> {
     fn of(module: &'a str, noun: &'static str, table: &'a Table) -> Self {
-        let rows = table.iter().map(|(name, it)| {
-            (
-                name.as_str(),
-                FunctionTime { time_ns: it.time("time_ns"), calls: it.0.get("calls").copied() },
-            )
-        });
+        let rows = table.iter().map(|(name, row)| (name.as_str(), row.into()));
         let class = if module == catalogue::GPU.name { "offload" } else { "useful" };
         Self { module, noun, class, rows: rows.collect() }
     }
