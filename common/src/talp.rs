@@ -8,9 +8,9 @@ use crate::{
     units::{Nanos, Pid, RankId},
 };
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
-use std::{hash::Hash, ops::Add};
+use serde::{Deserialize, Serialize, Serializer, ser::SerializeMap};
+use serde_json::{Value, json};
+use std::{collections::HashMap, hash::Hash, ops::Add};
 
 const SWITCHED_OFF: [&str; 11] = [
     "cycles",
@@ -176,22 +176,32 @@ impl Region {
     }
 
     /// The keys that a region and a process both have.
-    fn measurements(&self, times: Times, cpus: u64) -> Value {
-        let mut keys = json!({
-            "numCpus": cpus,
-            "numMeasurements": times.count,
-            "numMpiCalls": self.has_calls.then_some(times.calls),
-            "elapsedTime": times.elapsed_ns,
-            "usefulTime": times.useful_ns,
-            "mpiTime": times.mpi_ns,
-        });
-        for key in SWITCHED_OFF {
-            keys[key] = 0.into();
-        }
-        keys
+    fn measurements(&self, times: Times, cpus: u64) -> Keys {
+        let keys = [
+            ("numCpus", cpus.into()),
+            ("numMeasurements", times.count.into()),
+            ("numMpiCalls", self.has_calls.then_some(times.calls).into()),
+            ("elapsedTime", times.elapsed_ns.0.into()),
+            ("usefulTime", times.useful_ns.0.into()),
+            ("mpiTime", times.mpi_ns.0.into()),
+        ];
+        Keys(keys.into_iter().chain(SWITCHED_OFF.map(|key| (key, 0.into()))).collect())
     }
 
-    fn application(&self) -> Value {
+    fn process(&self, process: &Process, node: u64) -> Keys {
+        let mut keys = self.measurements(process.times, process.cpus);
+        keys.0.extend([
+            ("rank", process.rank.0.into()),
+            ("pid", process.pid.0.into()),
+            ("nodeId", node.into()),
+            ("hostname", process.host.as_str().into()),
+            ("cpuset", process.cpuset.as_str().into()),
+            ("numResets", process.resets.into()),
+        ]);
+        keys.with_hybrid(&process.hybrid)
+    }
+
+    fn application(&self) -> Keys {
         let Whole { times, ranks, nodes, efficiency } = self.whole;
         let (mut keys, [rank, node]) =
             (self.measurements(times, self.cpus), self.whole.least_mpi());
@@ -201,7 +211,7 @@ impl Region {
             ("minMpiNormdProc", rank.0),
             ("minMpiNormdNode", node.0),
         ] {
-            keys[key] = number.into();
+            keys.set(key, number);
         }
         let pop = efficiency.unwrap_or_default();
         for (key, value) in [
@@ -212,15 +222,15 @@ impl Region {
             ("mpiLoadBalanceIn", pop.load_balance_in),
             ("mpiLoadBalanceOut", pop.load_balance_out),
         ] {
-            keys[key] = efficiency.map(|_| rounded(value)).into();
+            keys.set(key, efficiency.map(|_| rounded(value)));
         }
         for key in ONE_WITHOUT_OPENMP_OR_GPU {
-            keys[key] = 1.0.into();
+            keys.set(key, 1.0);
         }
         for key in ZERO_WITHOUT_GPU {
-            keys[key] = 0.into();
+            keys.set(key, 0);
         }
-        with_hybrid(keys, &self.hybrid)
+        keys.with_hybrid(&self.hybrid)
     }
 }
 
@@ -229,55 +239,88 @@ pub fn rounded(share: f64) -> f64 {
     (share * 1e4).round() / 1e4
 }
 
-fn with_hybrid(mut keys: Value, hybrid: &[(&str, Value)]) -> Value {
-    for (key, value) in hybrid {
-        keys[key] = value.clone();
+/// An object's members in order. A large job has many objects, and a map would hash each key.
+struct Keys<T = Value, Key = &'static str>(Vec<(Key, T)>);
+
+impl<T: Serialize, Key: Serialize> Serialize for Keys<T, Key> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
     }
-    let kinds = [
-        "usefulTime",
-        "mpiTime",
-        "ompSerializationTime",
-        "ompLoadImbalanceTime",
-        "ompSchedulingTime",
-        "gpuRuntimeTime",
-    ];
-    let time = |key| Nanos(keys[key].as_u64().unwrap_or(0));
-    let all = Times {
-        elapsed_ns: time("elapsedTime"),
-        useful_ns: kinds.map(time).into_iter().sum(),
-        ..Times::default()
-    };
-    keys["avgCpus"] = all.mean_threads().into();
-    keys
 }
 
-/// The file of `regions`, of which the first spans the run. `timestamp` is when that ended.
-pub fn file(regions: &[Region], timestamp: &str) -> Value {
-    let hosts = regions.iter().flat_map(|it| &it.processes).map(|it| &it.host).unique();
-    let nodes: std::collections::HashMap<_, u64> = hosts.zip(0..).collect();
-    let processes = |region: &Region| {
-        let process = |it: &Process| {
-            let mut keys = region.measurements(it.times, it.cpus);
-            (keys["rank"], keys["pid"], keys["nodeId"]) =
-                (it.rank.0.into(), it.pid.0.into(), nodes[&it.host].into());
-            (keys["hostname"], keys["cpuset"]) =
-                (it.host.as_str().into(), it.cpuset.as_str().into());
-            keys["numResets"] = it.resets.into();
-            with_hybrid(keys, &it.hybrid)
+impl Keys {
+    fn set(&mut self, key: &'static str, value: impl Into<Value>) {
+        match self.0.iter_mut().find(|it| it.0 == key) {
+            Some((_, old)) => *old = value.into(),
+            None => self.0.push((key, value.into())),
+        }
+    }
+
+    fn with_hybrid(mut self, hybrid: &[(&'static str, Value)]) -> Self {
+        for (key, value) in hybrid {
+            self.set(key, value.clone());
+        }
+        let kinds = [
+            "usefulTime",
+            "mpiTime",
+            "ompSerializationTime",
+            "ompLoadImbalanceTime",
+            "ompSchedulingTime",
+            "gpuRuntimeTime",
+        ];
+        let time = |key| {
+            Nanos(self.0.iter().find(|it| it.0 == key).and_then(|it| it.1.as_u64()).unwrap_or(0))
         };
-        region.processes.iter().map(process).collect()
-    };
-    let by_name = |value: &dyn Fn(&Region) -> Value| -> Map<_, _> {
-        regions.iter().map(|it| (it.name.clone(), value(it))).collect()
-    };
-    let (cpus, whole) = regions.first().map(|it| (it.cpus, it.whole)).unwrap_or_default();
-    json!({
-        "dlbVersion": "3.7.0",
-        "timestamp": timestamp,
-        "resources": { "numCpus": cpus, "numNodes": whole.nodes, "numMpiRanks": whole.ranks, "numGpus": 0 },
-        "Application": by_name(&Region::application),
-        "Process": by_name(&processes),
-    })
+        let all = Times {
+            elapsed_ns: time("elapsedTime"),
+            useful_ns: kinds.map(time).into_iter().sum(),
+            ..Times::default()
+        };
+        self.set("avgCpus", all.mean_threads());
+        self
+    }
+}
+
+/// A region's processes, whose keys are made as they are written. The map numbers the nodes.
+struct Processes<'a>(&'a Region, &'a HashMap<&'a String, u64>);
+
+impl Serialize for Processes<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self(region, nodes) = self;
+        serializer
+            .collect_seq(region.processes.iter().map(|it| region.process(it, nodes[&it.host])))
+    }
+}
+
+/// A whole file.
+pub struct File<'a> {
+    /// The first spans the run. Of several with one name, only the first is written.
+    pub regions: &'a [Region],
+    /// When the run ended.
+    pub timestamp: &'a str,
+}
+
+impl Serialize for File<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let regions = || self.regions.iter().unique_by(|it| &it.name);
+        let nodes =
+            regions().flat_map(|it| &it.processes).map(|it| &it.host).unique().zip(0..).collect();
+        let (cpus, whole) = self.regions.first().map(|it| (it.cpus, it.whole)).unwrap_or_default();
+        let resources = json!({"numCpus": cpus, "numNodes": whole.nodes, "numMpiRanks": whole.ranks, "numGpus": 0});
+        let mut file = serializer.serialize_map(None)?;
+        file.serialize_entry("dlbVersion", "3.7.0")?;
+        file.serialize_entry("timestamp", self.timestamp)?;
+        file.serialize_entry("resources", &resources)?;
+        file.serialize_entry(
+            "Application",
+            &Keys(regions().map(|it| (&it.name, it.application())).collect()),
+        )?;
+        file.serialize_entry(
+            "Process",
+            &Keys(regions().map(|it| (&it.name, Processes(it, &nodes))).collect()),
+        )?;
+        file.end()
+    }
 }
 
 /// `text` for a spreadsheet, which takes a cell that starts like a formula for one, unless an

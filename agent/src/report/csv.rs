@@ -9,18 +9,55 @@ use crate::record::{
 };
 use anyhow::Result;
 use ballast_common::{activity::Split, units::Nanos};
-use std::{collections::HashMap, io::Write};
+use foldhash::HashMap;
+use std::{fmt::Write as _, io::Write, ops::Range, sync::LazyLock};
 
 const COLUMNS: &str = "level world rank host pid tid name role cpus elapsed_s useful_s mpi_s unknown_s error_s \
                        on_cpu_s preempted_s sleeping_s asleep_outside_mpi_s calls window_start window_end ranks_not_covered \
                        lent_s borrowed_s open_mp_s offload_s module counter value";
 
-#[derive(Clone, Default)]
-struct Row(HashMap<String, String>);
+/// Those, and then each efficiency and its error.
+static HEADER: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let shares = NODES.map(|(.., column)| [column.to_owned(), format!("{column}_error")]);
+    COLUMNS.split_whitespace().map(str::to_owned).chain(shares.concat()).collect()
+});
+static PLACES: LazyLock<HashMap<&str, usize>> =
+    LazyLock::new(|| HEADER.iter().map(String::as_str).zip(0..).collect());
+
+/// The cells that are filled, each with its column's number, as parts of one text.
+struct Row {
+    text: String,
+    cells: Vec<(usize, Range<usize>)>,
+}
+
+/// Writes rows. It keeps its buffer from one to the next.
+struct Table<W: Write> {
+    writer: csv::Writer<W>,
+    fields: csv::ByteRecord,
+}
+
+impl<W: Write> Table<W> {
+    /// Writes one row with the cells of all `parts`.
+    fn put(&mut self, parts: &[&Row]) -> Result<()> {
+        let mut cells = vec![""; HEADER.len()];
+        for part in parts {
+            part.cells.iter().for_each(|(at, range)| cells[*at] = &part.text[range.clone()]);
+        }
+        self.fields.clear();
+        self.fields.extend(cells);
+        Ok(self.writer.write_byte_record(&self.fields)?)
+    }
+}
 
 impl Row {
+    fn new() -> Self {
+        Self { text: String::with_capacity(128), cells: Vec::with_capacity(8) }
+    }
+
     fn with(mut self, column: &str, value: impl std::fmt::Display) -> Self {
-        self.0.insert(column.to_owned(), format!("{value}"));
+        let start = self.text.len();
+        let _ = write!(self.text, "{value}");
+        self.cells.push((PLACES[column], start..self.text.len()));
         self
     }
 
@@ -34,7 +71,7 @@ impl Row {
     }
 
     fn seconds(self, column: &str, time: Nanos) -> Self {
-        self.with(column, format_args!("{:.9}", time.seconds()))
+        self.with(column, format_args!("{}.{:09}", time.0 / 1_000_000_000, time.0 % 1_000_000_000))
     }
 
     fn calls(self, calls: Option<u64>) -> Self {
@@ -80,81 +117,71 @@ impl Row {
     }
 }
 
-fn rank_rows(world: &Row, rank: &RankSummary) -> Vec<Row> {
+fn put_rank(table: &mut Table<impl Write>, world: usize, rank: &RankSummary) -> Result<()> {
     let record = rank.record;
-    let place = world.clone().text("host", &record.host);
-    let place = if record.group.is_some() {
-        place
-    } else {
-        place.with("rank", rank.rank).with("pid", record.pid)
-    };
+    let mut place = Row::new().with("world", world).text("host", &record.host);
+    if record.group.is_none() {
+        place = place.with("rank", rank.rank).with("pid", record.pid);
+    }
     let callers = || record.threads.iter().filter(|thread| thread.counts());
-    let own = (place
-        .clone()
+    let own = Row::new()
         .with("level", record.group.map_or("rank", |_| "node"))
         .text("name", &record.program)
-        .with("cpus", rank.cpus()))
-    .seconds("elapsed_s", rank.elapsed_ns)
-    .times(rank.times)
-    .seconds("on_cpu_s", callers().map(|thread| thread.on_cpu.total()).sum())
-    .seconds("sleeping_s", callers().map(|thread| thread.sleeping.total()).sum())
-    .calls(rank.calls())
-    .word("window_start", record.window.start)
-    .word("window_end", record.window.end);
-    let threads = record.threads.iter().map(|thread| place.clone().thread(thread));
+        .with("cpus", rank.cpus())
+        .seconds("elapsed_s", rank.elapsed_ns)
+        .times(rank.times)
+        .seconds("on_cpu_s", callers().map(|thread| thread.on_cpu.total()).sum())
+        .seconds("sleeping_s", callers().map(|thread| thread.sleeping.total()).sum())
+        .calls(rank.calls())
+        .word("window_start", record.window.start)
+        .word("window_end", record.window.end);
+    let threads = record.threads.iter().map(|thread| Row::new().thread(thread));
     let functions = rank.functions.iter().map(|(name, it)| {
-        place
-            .clone()
-            .with("level", "function")
-            .text("name", name)
-            .seconds("mpi_s", it.time_ns)
-            .calls(it.calls)
+        let row = Row::new().with("level", "function").text("name", name);
+        row.seconds("mpi_s", it.time_ns).calls(it.calls)
     });
-    let modules = record.modules.known().filter(|(name, _)| *name != catalogue::MPI.name);
-    let counters = modules.flat_map(|(module, section)| {
+    for row in [own].into_iter().chain(threads).chain(functions) {
+        table.put(&[&place, &row])?;
+    }
+    for (module, section) in record.modules.known().filter(|it| it.0 != catalogue::MPI.name) {
         let rows = section.tables().into_iter().flat_map(|(level, table)| {
             table.iter().map(move |(name, counters)| (level, name.as_str(), counters))
         });
-        [("totals", "", &section.totals)].into_iter().chain(rows).flat_map(
-            |(table, name, counters)| {
-                let row = place
-                    .clone()
-                    .with("level", format_args!("module_{table}"))
-                    .text("module", module)
-                    .text("name", name);
-                counters.0.iter().map(move |(name, value)| {
-                    row.clone().text("counter", name).with("value", value)
-                })
-            },
-        )
-    });
-    [own].into_iter().chain(threads).chain(functions).chain(counters).collect()
+        for (level, name, counters) in [("totals", "", &section.totals)].into_iter().chain(rows) {
+            let row = Row::new().with("level", format_args!("module_{level}"));
+            let row = row.text("module", module).text("name", name);
+            for (name, value) in counters.iter() {
+                table.put(&[
+                    &place,
+                    &row,
+                    &Row::new().text("counter", name).with("value", value),
+                ])?;
+            }
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn write(job: &JobSummary, out: impl Write) -> Result<()> {
-    let shares = NODES.map(|(.., column)| [column.to_owned(), format!("{column}_error")]);
-    let columns: Vec<_> =
-        COLUMNS.split_whitespace().map(str::to_owned).chain(shares.concat()).collect();
-    let mut table = csv::Writer::from_writer(out);
-    table.write_record(&columns)?;
-    let mut put = |row: Row| {
-        table.write_record(columns.iter().map(|it| row.0.get(it).map_or("", String::as_str)))
-    };
-
-    let whole = Row::default().with("level", "job").text("name", &job.record.command.join(" "));
-    put(match job.record.cpu.filter(|_| job.worlds.is_empty()) {
+    let mut table = Table { writer: csv::Writer::from_writer(out), fields: csv::ByteRecord::new() };
+    table.writer.write_record(&*HEADER)?;
+    let whole = Row::new().with("level", "job").text("name", &job.record.command.join(" "));
+    let whole = match job.record.cpu.filter(|_| job.worlds.is_empty()) {
         Some(cpu) => whole
             .seconds("elapsed_s", job.record.elapsed_ns)
             .seconds("on_cpu_s", cpu.user_ns + cpu.system_ns),
         None => whole.figures(&job.figures),
-    })?;
+    };
+    table.put(&[&whole])?;
     for (world, number) in job.worlds.iter().zip(1..) {
-        let place = Row::default().with("world", number);
-        let own = place.clone().with("level", "world").text("name", &world.record.id);
-        put(own.with("ranks_not_covered", &world.ranks_not_covered).figures(&world.figures))?;
-        world.ranks.iter().flat_map(|rank| rank_rows(&place, rank)).try_for_each(&mut put)?;
+        let own =
+            Row::new().with("world", number).with("level", "world").text("name", &world.record.id);
+        table.put(&[&own
+            .with("ranks_not_covered", &world.ranks_not_covered)
+            .figures(&world.figures)])?;
+        world.ranks.iter().try_for_each(|rank| put_rank(&mut table, number, rank))?;
     }
-    Ok(table.flush()?)
+    Ok(table.writer.flush()?)
 }
 
 #[cfg(test)]

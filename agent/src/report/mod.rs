@@ -61,7 +61,7 @@ impl Format {
     }
 
     /// Writes `record`. Text comes with colours, for `anstream` to strip where they do not belong.
-    pub fn write(self, record: &Record, out: &mut dyn Write) -> Result<()> {
+    pub fn write(self, record: &Record, mut out: impl Write) -> Result<()> {
         let job = || {
             let job = JobSummary::of(record);
             ensure!(

@@ -14,6 +14,14 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 use std::io::Write;
 
+#[derive(serde::Serialize)]
+struct Written<'a> {
+    #[serde(flatten)]
+    file: talp::File<'a>,
+    /// What TALP has no keys for.
+    ballast: Value,
+}
+
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "a small count")]
 fn process(rank: &RankSummary, times: Times) -> Process {
     let (record, cpus) = (rank.record, rank.callers.round().clamp(1.0, 1e6) as u64);
@@ -105,14 +113,17 @@ pub(super) fn write(job: &JobSummary, mut out: impl Write) -> Result<()> {
     let end = jiff::Timestamp::from_nanosecond(
         (job.record.start_unix_ns + job.record.elapsed_ns).0.into(),
     )?;
-    let mut file = talp::file(&regions, &end.strftime("%Y-%m-%dT%H:%M:%S").to_string());
-    file["ballast"] = json!({
+    let timestamp = &end.strftime("%Y-%m-%dT%H:%M:%S").to_string();
+    let ballast = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "unknownTime": job.figures.times.split.unknown_ns,
         "timeError": job.figures.times.error_ns,
         "notes": super::caveats::caveats(job),
     });
-    serde_json::to_writer_pretty(&mut out, &file)?;
+    serde_json::to_writer_pretty(
+        &mut out,
+        &Written { file: talp::File { regions: &regions, timestamp }, ballast },
+    )?;
     Ok(writeln!(out)?)
 }
 

@@ -110,8 +110,8 @@ fn append<'a>(
 
 fn write(path: &Path, regions: &[Region], parts: Parts) -> Result<(), Box<dyn Error>> {
     fs::create_dir_all(path.with_file_name(""))?;
-    let mut file =
-        talp::file(regions, &jiff::Zoned::now().strftime("%Y-%m-%dT%H:%M:%S").to_string());
+    let timestamp = &jiff::Zoned::now().strftime("%Y-%m-%dT%H:%M:%S").to_string();
+    let mut file = serde_json::to_value(talp::File { regions, timestamp })?;
     let all = |key: &str| file[key].as_object().into_iter().flatten();
     match path.extension().and_then(|it| it.to_str()).map(str::to_ascii_lowercase).as_deref() {
         Some("json") => {
