@@ -73,3 +73,6 @@ fn text_of(path: &Path, most: u64) -> Result<String> {
     ensure!(fits, "it is larger than the limit of {} MiB", most >> 20);
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
+
+#[cfg(test)]
+mod fuzz;

@@ -68,3 +68,10 @@ pub fn loaded(has_mpi: bool) {
         Ok(code::Code::SUCCESS)
     });
 }
+
+/// So many cases of a property test, the same on every run.
+#[cfg(test)]
+fn cases(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..<_>::default() }
+}

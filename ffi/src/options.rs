@@ -225,6 +225,7 @@ impl Options {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use proptest::{collection::vec, prelude::*, sample::select};
 
     #[test]
     fn later_words_win_and_every_spelling_of_a_flag_works() {
@@ -252,12 +253,22 @@ mod tests {
         }
     }
 
-    proptest::proptest! {
+    /// Any option with any value or none, or any character.
+    fn word() -> impl Strategy<Value = String> {
+        let value =
+            "(=(yes|NO|1|none|mpi:gpu,|async|4294967295|4294967296|\\PC{0,6}|x{4090,4100}))?";
+        let option = ("--(no-)?", select(KNOWN.map(|it| it.0).to_vec()), value, "[ \t\r\n]{0,2}");
+        prop_oneof![4 => option.prop_map(|(a, b, c, d)| a + b + &c + &d), 1 => "\\PC"]
+    }
+
+    proptest! {
+        #![proptest_config(crate::cases(64))]
         #[test]
-        fn any_text_leaves_values_that_can_be_read_again(text in "(--(no-)?(lewi|talp|mode|lewi-color)(=\\PC{0,6})? ?|\\PC){0,12}") {
-            let (options, _) = Options::parse(&text);
+        fn any_text_leaves_values_that_can_be_read_again(words in vec(word(), 0..12)) {
+            let (options, complaints) = Options::parse(&words.concat());
+            prop_assert!(complaints.iter().all(|it| it.chars().count() < 250));
             for ((_, _, kind, _), value) in KNOWN.iter().zip(&options.0) {
-                proptest::prop_assert_eq!(&kind.read(Some(value)).unwrap(), value);
+                prop_assert_eq!(&kind.read(Some(value)).unwrap(), value);
             }
         }
     }

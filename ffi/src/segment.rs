@@ -272,3 +272,42 @@ impl Locked {
         it.barriers.store(0, Release);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::{collection::vec, prelude::*, sample::select};
+
+    /// Nobody, this process, or one that cannot exist.
+    fn process() -> impl Strategy<Value = u32> {
+        select(vec![0, std::process::id(), 1 << 30, u32::MAX])
+    }
+
+    #[test]
+    fn a_newcomer_gets_a_clean_slot_whatever_others_have_left() {
+        let options = Options::read(&format!("--shm-key=rubbish{}", std::process::id())).0;
+        let (segment, own) = (Segment::attach(&options).unwrap(), system::pid());
+        let number = || prop_oneof![0..4_u32, any::<u32>()];
+        let slot = ([process(), process()], [(); 5].map(|()| number()), any::<[u64; 3]>());
+        proptest!(crate::cases(32), |(slots in vec(slot, 4), used in number())| {
+            segment.shared.used.store(used, Relaxed);
+            for (at, ([pid, sponsor], numbers, cpus)) in slots.into_iter().enumerate() {
+                let (holder, slot) = (segment.holder(at), segment.slot(at));
+                let words = [&holder.id, &holder.pool, &slot.bell, &slot.is_dirty, &slot.is_exclusive];
+                words.into_iter().zip(numbers).for_each(|(word, value)| word.store(value, Relaxed));
+                holder.pid.store(pid, Relaxed);
+                slot.sponsor.store(sponsor, Relaxed);
+                for (set, bits) in [&slot.mask, &slot.future, &slot.stolen].into_iter().zip(cpus) {
+                    set.set(&CpuSet([bits; _]));
+                }
+            }
+            let locked = segment.lock();
+            let slot = locked.reap().occupy(own, own, 7).unwrap();
+            prop_assert!(locked.taken().contains(&slot) && locked.slot(slot).mask.get().is_empty());
+            prop_assert_eq!(locked.pool(slot).key.load(Relaxed), 7);
+            segment.shared.used.store(5, Relaxed);
+            locked.taken().for_each(|slot| locked.vacate(slot));
+        });
+        segment.detach();
+    }
+}
