@@ -14,8 +14,19 @@ const NEEDED: [(&str, u32, u32); 4] = [
     ("CAP_CHECKPOINT_RESTORE", 40, SYS_ADMIN),
 ];
 
+/// Fails on a processor whose code and stacks the kernel programs cannot read.
+pub fn require_processor() -> Result<()> {
+    let processor = std::env::consts::ARCH;
+    ensure!(
+        processor == "x86_64",
+        "measuring from the kernel needs x86-64, and this node is {processor}"
+    );
+    Ok(())
+}
+
 /// Fails, naming what is missing, unless this process may load programs and read others' code.
 pub fn require_privilege() -> Result<()> {
+    require_processor()?;
     let status = procfs::process::Process::myself().and_then(|process| process.status());
     let held = status.context("cannot read /proc: is it mounted?")?.capeff;
     let lacks = |capability: u32| held >> capability & 1 == 0;

@@ -15,11 +15,14 @@ pub struct ProbeCost {
     pub exit: Nanos,
 }
 
-const RET_OFFSET: u64 = 2;
+const RET_OFFSET: u64 = if cfg!(target_arch = "x86_64") { 2 } else { 4 };
 
 #[unsafe(naked)]
 extern "C" fn specimen() {
-    core::arch::naked_asm!("push rbp", "pop rbp", "ret")
+    #[cfg(target_arch = "x86_64")]
+    core::arch::naked_asm!("push rbp", "pop rbp", "ret");
+    #[cfg(target_arch = "aarch64")]
+    core::arch::naked_asm!("nop", "ret");
 }
 
 fn time_per_call() -> Nanos {
