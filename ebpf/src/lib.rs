@@ -26,6 +26,7 @@
 #![allow(clippy::needless_pass_by_value, reason = "aya passes contexts by value")]
 
 mod maps;
+mod registers;
 mod task;
 
 cfg_select! {

@@ -5,6 +5,7 @@
 use crate::{
     measured::Measured,
     process::{ask, tell},
+    registers::{IP, SP, probed},
     stack,
     task::{self, Task},
 };
@@ -38,13 +39,6 @@ fn window_edge(activity: Activity) {
     }
 }
 
-/// The probed address and the stack pointer.
-#[inline(always)]
-fn position(context: &ProbeContext) -> (u64, u64) {
-    // SAFETY: the context of a uprobe is the thread's registers.
-    unsafe { ((*context.regs).rip, (*context.regs).rsp) }
-}
-
 /// The word in the open call's slot. One that cannot be read is taken to be unchanged.
 #[inline(always)]
 pub fn word_in_slot(calls: &Calls) -> u64 {
@@ -56,7 +50,7 @@ pub fn word_in_slot(calls: &Calls) -> u64 {
 fn call_begins(context: ProbeContext) -> u32 {
     let now = task::now();
     let Some(measured) = probed_thread() else { return 0 };
-    let (ip, slot) = position(&context);
+    let (ip, slot) = (probed::<IP>(&context), probed::<SP>(&context));
     let site = Site { ip, slot, returns_to: task::user_word(slot).unwrap_or(0) };
     let calls = &mut measured.thread.calls;
     calls.entries += 1;
@@ -93,7 +87,7 @@ extern "C" fn activity_at(tgid: u32, address: u64) -> u32 {
 #[uprobe]
 fn call_ends(context: ProbeContext) -> u32 {
     let Some(measured) = probed_thread() else { return 0 };
-    let (ip, sp) = position(&context);
+    let (ip, sp) = (probed::<IP>(&context), probed::<SP>(&context));
     let calls = &mut measured.thread.calls;
     calls.exits += 1;
     if calls.ends_at(ip, sp) {

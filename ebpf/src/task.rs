@@ -1,6 +1,9 @@
 //! Reading the kernel's tasks, at the offsets that the agent found in BTF.
 
-use crate::maps::setting;
+use crate::{
+    maps::setting,
+    registers::{self, saved},
+};
 use aya_ebpf::{bindings::pt_regs, helpers};
 use ballast_common::{
     thread::ThreadKey,
@@ -8,7 +11,6 @@ use ballast_common::{
     unwind::Registers,
 };
 use bytemuck::Pod;
-use core::mem::offset_of;
 
 /// `PF_EXITING`, include/linux/sched.h.
 const EXITING: u32 = 4;
@@ -174,17 +176,16 @@ fn saved_registers() -> u64 {
 /// The number of the system call that the current thread is in. After an interrupt it is negative.
 #[inline(always)]
 pub fn system_call() -> u64 {
-    kernel(saved_registers().wrapping_add(offset_of!(pt_regs, orig_rax) as u64), 0)
+    saved(saved_registers(), registers::SYSTEM_CALL)
 }
 
 /// The current thread's registers as they were when it last left user mode.
 #[inline(always)]
 pub fn user_registers() -> Registers {
-    let saved = saved_registers();
-    let register = |offset: usize| kernel(saved.wrapping_add(offset as u64), 0);
+    let at = saved_registers();
     Registers {
-        ip: register(offset_of!(pt_regs, rip)),
-        sp: register(offset_of!(pt_regs, rsp)),
-        fp: register(offset_of!(pt_regs, rbp)),
+        ip: saved(at, registers::IP),
+        sp: saved(at, registers::SP),
+        fp: saved(at, registers::FP),
     }
 }

@@ -21,7 +21,10 @@ macro_rules! stubs {
         #[unsafe(naked)]
         #[unsafe(no_mangle)]
         extern "C" fn $name() {
-            naked_asm!(concat!("mov r11d, ", $number), "jmp {}", sym $next)
+            #[cfg(target_arch = "x86_64")]
+            naked_asm!(concat!("mov r11d, ", $number), "jmp {}", sym $next);
+            #[cfg(target_arch = "aarch64")]
+            naked_asm!(concat!("mov w9, ", $number), "b {}", sym $next);
         }
     )*};
 }
@@ -31,9 +34,10 @@ include!(concat!(env!("OUT_DIR"), "/symbols.rs"));
 /// Where each symbol's real function is, once it has been called.
 static TARGETS: [AtomicUsize; SYMBOLS.len()] = [const { AtomicUsize::new(0) }; _];
 
-/// Makes the symbol's number and the return address the seventh and eighth arguments.
+/// Makes the symbol's number and the return address the first two arguments on the stack.
 #[unsafe(naked)]
 extern "C" fn to_wrapper() {
+    #[cfg(target_arch = "x86_64")]
     naked_asm!(
         ".cfi_startproc",
         "push r11",
@@ -44,35 +48,59 @@ extern "C" fn to_wrapper() {
         "ret",
         ".cfi_endproc",
         sym wrapper,
-    )
+    );
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!(
+        ".cfi_startproc",
+        "stp x9, x30, [sp, -16]!",
+        ".cfi_adjust_cfa_offset 16",
+        ".cfi_offset x30, -8",
+        "bl {}",
+        "ldp x9, x30, [sp], 16",
+        ".cfi_adjust_cfa_offset -16",
+        ".cfi_restore x30",
+        "ret",
+        ".cfi_endproc",
+        sym wrapper,
+    );
 }
 
 #[unsafe(naked)]
 extern "C" fn to_hook() {
-    naked_asm!("mov edi, r11d", "jmp {}", sym hook)
+    #[cfg(target_arch = "x86_64")]
+    naked_asm!("mov edi, r11d", "jmp {}", sym hook);
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!("mov w0, w9", "b {}", sym hook);
 }
 
-/// The arguments that are passed on the stack. Fortran's `MPI_Rget_accumulate` has eight of them.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Rest([usize; 10]);
+/// Defines the wrapper, from names for the arguments in registers and for those on the stack.
+/// Fortran's `MPI_Rget_accumulate` has fourteen in all.
+macro_rules! wrapper {
+    ($($register:ident)*; $($stacked:ident)*) => {
+        /// An exception that an error handler throws passes through.
+        extern "C-unwind" fn wrapper(
+            $($register: usize,)*
+            symbol: usize,
+            caller: usize,
+            $($stacked: usize,)*
+        ) -> usize {
+            type Function = unsafe extern "C-unwind" fn($($register: usize,)* $($stacked: usize,)*) -> usize;
+            let (call, target) = resolve(symbol, caller);
+            let _call = mpi::Call::begin(call.into(), (&raw const call).addr(), target);
+            // SAFETY: this is the function that the caller meant, with the caller's arguments.
+            unsafe { std::mem::transmute::<usize, Function>(target)($($register,)* $($stacked,)*) }
+        }
+    };
+}
 
-type Function =
-    unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, Rest) -> usize;
+#[cfg(target_arch = "x86_64")]
+wrapper!(rdi rsi rdx rcx r8 r9; s0 s1 s2 s3 s4 s5 s6 s7 s8 s9);
+#[cfg(target_arch = "aarch64")]
+wrapper!(x0 x1 x2 x3 x4 x5 x6 x7; s0 s1 s2 s3 s4 s5 s6 s7);
 
-/// An exception that an error handler throws passes through.
-#[expect(clippy::many_single_char_names, reason = "they are the six registers")]
-extern "C-unwind" fn wrapper(
-    a: usize,
-    b: usize,
-    c: usize,
-    d: usize,
-    e: usize,
-    f: usize,
-    symbol: usize,
-    caller: usize,
-    rest: Rest,
-) -> usize {
+/// The number of a symbol's function, and the address of the real one.
+#[inline]
+fn resolve(symbol: usize, caller: usize) -> (u16, usize) {
     let ((name, call), known) = (SYMBOLS[symbol], &TARGETS[symbol]);
     let mut target = known.load(Relaxed);
     if target == 0 {
@@ -80,9 +108,7 @@ extern "C-unwind" fn wrapper(
         (target, is_final) = mpi::real(name, caller);
         known.store(if is_final { target } else { 0 }, Relaxed);
     }
-    let _call = mpi::Call::begin(call.into(), (&raw const rest).addr(), target);
-    // SAFETY: this is the function that the caller meant, with the caller's arguments.
-    unsafe { std::mem::transmute::<usize, Function>(target)(a, b, c, d, e, f, rest) }
+    (call, target)
 }
 
 extern "C" fn hook(number: u16) {

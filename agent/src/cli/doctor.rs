@@ -47,6 +47,11 @@ impl Findings {
 
 pub(super) fn doctor() -> ExitCode {
     let mut findings = Findings::default();
+    if let Err(error) = features::require_processor() {
+        let fix = "`ballast run` measures through libdlb_mpi.so here. There is no agent, --module or --borrow.";
+        findings.show("Processor", Err(error), fix);
+        return ExitCode::FAILURE;
+    }
     match client::ask_if_there::<Welcome>(&Request::Hello).transpose() {
         None => anstream::println!(
             "--  {:<20}none is running, so `ballast run` needs all that follows",

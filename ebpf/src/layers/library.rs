@@ -8,6 +8,7 @@ use super::{
 use crate::{
     maps::{NO_REPLACE, value},
     process::tell,
+    registers::{ARGUMENTS, IP, RESULT, SP, probed},
     task::{self, Task, kernel},
 };
 use aya_ebpf::{
@@ -53,9 +54,7 @@ fn layer_begins(context: ProbeContext) -> u32 {
 #[inline(always)]
 fn begin(context: &ProbeContext) -> Option<()> {
     let planned = Planned::current()?;
-    // SAFETY: the context of a uprobe is the thread's registers.
-    let registers = unsafe { &*context.regs };
-    let (ip, slot, plan) = (registers.rip, registers.rsp, planned.plan);
+    let (ip, slot, plan) = (probed::<IP>(context), probed::<SP>(context), planned.plan);
     let entry = *ENTRIES.get(find_entry(plan.first_entry, plan.entries, ip).checked_sub(1)?)?;
     let (meaning, now) = (entry.meaning, task::now());
     planned.charge(meaning.layer, plan.probe_cost.0, now);
@@ -67,8 +66,16 @@ fn begin(context: &ProbeContext) -> Option<()> {
         return None;
     }
     let frame = value(watched.nest.push(site, entry, tells_size).map(core::ptr::from_mut))?;
-    frame.arguments =
-        [registers.rdi, registers.rsi, registers.rdx, registers.rcx, registers.r8, registers.r9, 0, 0];
+    frame.arguments = [
+        probed::<{ ARGUMENTS[0] }>(context),
+        probed::<{ ARGUMENTS[1] }>(context),
+        probed::<{ ARGUMENTS[2] }>(context),
+        probed::<{ ARGUMENTS[3] }>(context),
+        probed::<{ ARGUMENTS[4] }>(context),
+        probed::<{ ARGUMENTS[5] }>(context),
+        0,
+        0,
+    ];
     frame.began = now;
     if meaning.has(Meaning::INDIRECT) {
         frame.arguments[0] = task::user_word(frame.arguments[0]).unwrap_or(0);
@@ -113,8 +120,7 @@ pub fn learn_size(watched: &mut Watched, frame: &Frame) {
 #[uprobe]
 fn layer_ends(context: ProbeContext) -> u32 {
     let Some(planned) = Planned::current() else { return 0 };
-    // SAFETY: the context of a uprobe is the thread's registers.
-    let (ip, sp, result) = unsafe { ((*context.regs).rip, (*context.regs).rsp, (*context.regs).rax) };
+    let (ip, sp, result) = (probed::<IP>(&context), probed::<SP>(&context), probed::<RESULT>(&context));
     let (now, mut watched) = (task::now(), planned.thread());
     let top = watched.as_mut().and_then(|it| it.nest.top());
     planned.charge(top.map_or(Layer::STRAY, |it| it.entry.meaning.layer), planned.plan.probe_cost.0, now);

@@ -9,9 +9,10 @@ use super::{
 use crate::{
     maps::setting,
     process::may_be_measured,
+    registers::{ARGUMENTS, FOURTH_OF_SYSTEM_CALL, SP, SYSTEM_CALL, saved},
     task::{self, Task, kernel},
 };
-use aya_ebpf::{bindings::pt_regs, macros::raw_tracepoint, programs::RawTracePointContext};
+use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use ballast_common::{
     call::Site,
     layer::{
@@ -22,7 +23,6 @@ use ballast_common::{
     },
     units::Nanos,
 };
-use core::mem::offset_of;
 
 /// `S_IFMT` and `S_IFREG`, include/uapi/linux/stat.h.
 const REGULAR: [u16; 2] = [0o170_000, 0o100_000];
@@ -32,12 +32,6 @@ const WRITABLE: u32 = 2;
 const PSEUDO: [u64; 4] = [0x9fa0, 0x6265_6572, 0x0027_e0eb, 0x6367_7270];
 /// Watching a system call costs about this fraction of one uprobe.
 const CHEAPER: u64 = 6;
-
-#[inline(always)]
-#[expect(clippy::cast_possible_truncation, reason = "a small offset")]
-fn register(registers: u64, offset: usize) -> u64 {
-    kernel(registers, offset as u32)
-}
 
 /// The `struct file` of a descriptor, if it is a regular file that holds data, and its row's id.
 #[inline(always)]
@@ -92,17 +86,17 @@ fn begin(registers: u64, number: u64) -> Option<()> {
     let (action, has_offset) = system::find(number)?;
     let mut watched = Watched::current().filter(|it| it.is_active(Layer::POSIX))?;
     let found =
-        if action.opens() { None } else { Some(find(register(registers, offset_of!(pt_regs, rdi)))?) };
+        if action.opens() { None } else { Some(find(saved(registers, ARGUMENTS[0]))?) };
     let id = found.map_or(0, |found| enrol(&mut watched, found));
     if watched.nest.top().is_some() {
-        watched.repair(&Site { slot: register(registers, offset_of!(pt_regs, rsp)), ..Site::default() });
+        watched.repair(&Site { slot: saved(registers, SP), ..Site::default() });
     }
     let meaning = Meaning { layer: Layer::POSIX, action, ..Meaning::default() };
     let entry = Entry { address: 0, function: u16::try_from(number).ok()?, meaning };
     let frame = watched.nest.push(Site::default(), entry, false)?;
     (frame.subject.file, frame.detail) = (id, found.map_or(0, |(file, _)| file));
     // To `preadv2`, an offset of -1 means the file's own.
-    frame.arguments[3] = if has_offset { register(registers, offset_of!(pt_regs, r10)) } else { u64::MAX };
+    frame.arguments[3] = if has_offset { saved(registers, FOURTH_OF_SYSTEM_CALL) } else { u64::MAX };
     frame.arguments[0] = watched.plan.epochs[Layer::POSIX.index()].into();
     frame.began = task::now();
     Some(())
@@ -111,7 +105,7 @@ fn begin(registers: u64, number: u64) -> Option<()> {
 #[raw_tracepoint(tracepoint = "sys_exit")]
 fn system_call_ends(context: RawTracePointContext) -> i32 {
     if may_be_measured(task::current_tgid())
-        && system::find(register(context.arg(0), offset_of!(pt_regs, orig_rax))).is_some()
+        && system::find(saved(context.arg(0), SYSTEM_CALL)).is_some()
     {
         end(context.arg(1));
     }
