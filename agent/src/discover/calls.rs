@@ -125,8 +125,8 @@ fn reach(start: u64, mut rest: impl FnMut(u64) -> Result<Rest>) -> Result<Reach>
             }
             let flow = it.flow_control();
             match flow {
-                FlowControl::Return => found.returns.push(it.ip()),
-                FlowControl::IndirectBranch => found.jumps_out = true,
+                FlowControl::Return if can_be_probed(&it) => found.returns.push(it.ip()),
+                FlowControl::Return | FlowControl::IndirectBranch => found.jumps_out = true,
                 FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
                     wanted.extend(
                         Some(it.near_branch_target()).filter(|it| found.targets.insert(*it)),

@@ -71,10 +71,11 @@ pub(super) fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruc
 
 /// The kernel emulates or steps a probed instruction. It takes some vector instructions for
 /// branches with the same opcode (arch/x86/kernel/uprobes.c, `branch_setup_xol_ops`), and refuses
-/// locked ones.
+/// locked ones and those with one of the old segment prefixes, which pad code (`is_prefix_bad`).
 pub(super) fn can_be_probed(instruction: &Instruction) -> bool {
     instruction.encoding() == EncodingKind::Legacy
         && !instruction.has_lock_prefix()
+        && matches!(instruction.segment_prefix(), Register::None | Register::FS | Register::GS)
         && !matches!(instruction.mnemonic(), Mnemonic::Endbr64 | Mnemonic::Hlt | Mnemonic::Ud2)
 }
 
@@ -83,7 +84,7 @@ pub(super) fn can_be_probed(instruction: &Instruction) -> bool {
 pub(super) fn entry_site(bytes: &[u8], address: u64) -> Option<u64> {
     let mut first = None;
     for instruction in decode(bytes, address) {
-        if instruction.mnemonic() == Mnemonic::Push {
+        if instruction.mnemonic() == Mnemonic::Push && can_be_probed(&instruction) {
             return Some(instruction.ip());
         }
         first = first.or(can_be_probed(&instruction).then(|| instruction.ip()));
@@ -107,7 +108,9 @@ fn exits(bytes: &[u8], address: u64) -> Exits {
     }
     for instruction in decode(bytes, address) {
         match instruction.flow_control() {
-            FlowControl::Return => exits.returns.push(instruction.ip()),
+            FlowControl::Return if can_be_probed(&instruction) => {
+                exits.returns.push(instruction.ip())
+            }
             FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch
                 if !inside.contains(&instruction.near_branch_target()) =>
             {
@@ -328,6 +331,13 @@ mod tests {
         assert_eq!(site(&[&ENDBR64, &XOR_EAX, &PUSH_RBP]), Some(106));
         assert_eq!(site(&[&ENDBR64, &SUB_RSP, &PUSH_RBP]), Some(104));
         assert_eq!(site(&[&VZEROUPPER, &XOR_EAX, &RET, &PUSH_RBP]), Some(103));
+    }
+
+    #[test]
+    fn an_instruction_that_is_padded_with_a_prefix_gets_no_probe() {
+        const CS: [u8; 1] = [0x2e];
+        let code = [&CS[..], &XOR_EAX, &XOR_EAX, &CS, &PUSH_RBP, &CS, &RET].concat();
+        assert_eq!((entry_site(&code, 100), exits(&code, 100)), (Some(103), Exits::default()));
     }
 
     #[test]
