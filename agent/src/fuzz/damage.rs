@@ -53,6 +53,7 @@ pub(super) fn pokes(most: usize) -> impl Strategy<Value = Vec<Poke>> {
 
 pub(super) fn poke(data: &mut [u8], pokes: &[Poke]) {
     for &Poke { place, bytes, value, is_added } in pokes {
+        let bytes = bytes.min(data.len());
         let at = place.index(data.len() / bytes) * bytes;
         let (field, mut old) = (&mut data[at..][..bytes], [0; 8]);
         old[..bytes].copy_from_slice(field);

@@ -11,7 +11,7 @@ use std::{fmt, io::Write, path::Path};
 
 const FORMAT: &str = "ballast-job";
 const VERSION: u32 = 1;
-/// A rank takes a few KiB, so this holds some 100,000 of them.
+/// A rank takes about 10 KiB, so this holds some 50,000 of them.
 const MAX_BYTES: u64 = 512 << 20;
 
 #[derive(Serialize)]

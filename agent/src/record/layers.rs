@@ -54,7 +54,7 @@ fn descend<'a>(
     path: &mut Vec<&'a str>,
     layers: &mut Vec<Layer<'a>>,
 ) {
-    let here = within.remove(&*path.join("/")).filter(|_| path.len() <= DEPTH);
+    let here = within.remove(&*path.join("/")).filter(|_| path.len() < DEPTH);
     for layer in here.into_iter().flatten().sorted_by_key(|it| Reverse(it.time_ns)) {
         layers.push(Layer { depth: path.len(), ..layer });
         path.push(layer.name);
