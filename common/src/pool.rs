@@ -13,6 +13,8 @@ use std::{collections::BTreeMap, path::PathBuf};
 pub const VARIABLE: &str = "OMPI_BALLAST_POOL";
 /// The size of `task_id`, with its NUL.
 pub const ID_BYTES: usize = 256;
+/// How the name of the region begins in which a rank works for a task.
+pub const TASK: &str = "task ";
 /// The region in which a rank has no task. Its time is left out of a job's figures.
 pub const PARKED: &str = "ballast:parked";
 

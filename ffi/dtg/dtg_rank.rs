@@ -1,21 +1,22 @@
 //! One rank of a pool. `ballast tasks run` starts it with `libdtg.so` preloaded, which does the rest.
+//!
+//! It has C's `main`, since Rust's would change how the tasks' code meets SIGSEGV and SIGPIPE.
 
+#![no_main]
 #![expect(unsafe_code, reason = "the library is found through the loader")]
 
 use libloading::os::unix::Library;
-use std::process::ExitCode;
+use std::ffi::{c_char, c_int};
 
-fn main() -> ExitCode {
+#[unsafe(no_mangle)]
+unsafe extern "C" fn main(count: c_int, arguments: *const *const c_char) -> c_int {
     // SAFETY: the function of that name has this type.
-    let found = unsafe {
-        Library::this().get::<extern "C" fn(*const std::ffi::c_char) -> u8>(c"dtg_rank_main")
-    };
-    let argument = std::env::args_os()
-        .nth(1)
-        .and_then(|it| std::ffi::CString::new(it.into_encoded_bytes()).ok());
-    let Some((main, argument)) = found.ok().zip(argument) else {
+    let found =
+        unsafe { Library::this().get::<extern "C" fn(*const c_char) -> c_int>(c"dtg_rank_main") };
+    let (Ok(main), 2) = (found, count) else {
         eprintln!("dtg_rank is started by `ballast tasks run`");
-        return ExitCode::FAILURE;
+        return 1;
     };
-    main(argument.as_ptr()).into()
+    // SAFETY: there are two arguments.
+    main(unsafe { arguments.add(1).read() })
 }

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use xtask::{mpi::Mpi, setup};
 
 /// Text that would end any element or attribute that it stood in unescaped.
-const HOSTILE: &str = r#"</title></style>"'><img src=x><script>document.write(6*7)</script>&amp;"#;
+pub(crate) const HOSTILE: &str =
+    r#"</title></style>"'><img src=x><script>document.write(6*7)</script>&amp;"#;
 const MILLISECOND: u64 = 1_000_000;
 const SECOND: u64 = 1000 * MILLISECOND;
 const START: u64 = 1_800_000_000 * SECOND;
@@ -101,12 +102,18 @@ fn recorded(ranks: u64, text: &str) -> Scratch {
 
 /// The page of `job.json` as Chromium has parsed it, without its style sheet.
 fn loaded(scratch: &Scratch) -> String {
+    scratch.succeed("ballast report job.json -o job.html");
+    dom_of(scratch, "job.html")
+}
+
+/// What Chromium makes of a page, without its style.
+pub(crate) fn dom_of(scratch: &Scratch, page: &str) -> String {
     let sandbox = if xtask::is_root() { "--no-sandbox" } else { "" };
     scratch.succeed(&format!(
-        "ballast report job.json -o job.html && HOME=$PWD chromium --headless {sandbox} --disable-gpu \
+        "HOME=$PWD chromium --headless {sandbox} --disable-gpu \
          --disable-background-networking --disable-component-update --no-first-run --no-proxy-server \
          --host-resolver-rules='MAP * ~NOTFOUND' --user-data-dir=profile --enable-logging=stderr \
-         --dump-dom file://$PWD/job.html >dom.html 2>browser.log"
+         --dump-dom file://$PWD/{page} >dom.html 2>browser.log"
     ));
     assert!(!scratch.read("browser.log").contains("CONSOLE"), "{}", scratch.read("browser.log"));
     let dom = scratch.read("dom.html");
@@ -121,7 +128,7 @@ fn markup<'a>(dom: &'a str, id: &str) -> &'a str {
 }
 
 /// Checks that the text in each section has its words, with a space for each run of tags.
-fn assert_says(dom: &str, expected: &[(&str, &str)]) {
+pub(crate) fn assert_says(dom: &str, expected: &[(&str, &str)]) {
     for (id, words) in expected {
         let pieces = markup(dom, id).split('<').filter_map(|it| Some(it.split_once('>')?.1));
         let text = pieces.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ");

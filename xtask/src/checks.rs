@@ -48,7 +48,7 @@ fn lint(shell: &Shell) -> Result<()> {
 
     // The C, C++ and Fortran programs are also compiled with warnings denied.
     let python = setup::python_tools()?;
-    cmd!(shell, "cppcheck --quiet --error-exitcode=1 --enable=warning,portability --inline-suppr tests/programs").run()?;
+    cmd!(shell, "cppcheck --quiet --error-exitcode=1 --enable=warning,portability --inline-suppr tests/programs ffi/dtg/example").run()?;
     cmd!(shell, "shellcheck --external-sources --source-path=SCRIPTDIR .ci/run xtask/src/guest-init.sh tests/programs/water.sh agent/package/slurm-epilog")
         .args(shell.read_dir("tests/guests")?)
         .run()?;

@@ -309,7 +309,10 @@ impl Member {
         // The earlier readings are the kernel's, so the last must be too.
         let times =
             if self.exact.is_some() { self.counted() } else { Times::of_threads(&rank).split };
-        rank.timeline = self.timeline.spells(self.elapsed(), times);
+        // They know nothing of parking.
+        if rank.parked().is_zero() {
+            rank.timeline = self.timeline.spells(self.elapsed(), times);
+        }
         rank
     }
 }

@@ -43,11 +43,25 @@ fn overwrite(Timed { thread, functions, .. }: &mut Timed, exact: &ThreadTimes) {
     (thread.role, thread.mpi_error_ns) = (Role::Caller, Nanos::ZERO);
 }
 
-/// Adds a sheet's regions to its rank, and its times to the `threads` if they cover the same part of the rank's life.
+/// Adds a sheet's regions to its rank, and its times to the `threads`.
 pub(super) fn apply(sheet: &Copy, rank: &mut Rank, threads: &mut [Timed]) {
     let regions = sheet.regions.iter().skip(1).filter(|(_, times)| times.elapsed_ns != Nanos::ZERO);
     rank.regions =
         regions.map(|(name, times)| Region { name: name.clone(), times: *times }).collect();
+    take_times(sheet, rank, threads);
+    // A rank of a pool does nothing while it is parked, which would pass for useful sleep.
+    let (mut parked, first) = (rank.parked(), Some(rank.pid));
+    for Timed { thread, .. } in threads.iter_mut().filter(|it| it.thread.tid == first) {
+        for state in [&mut thread.sleeping, &mut thread.runnable, &mut thread.on_cpu] {
+            for time in [&mut state.useful_ns, &mut state.unknown_ns] {
+                (*time, parked) = (*time - parked, parked - *time);
+            }
+        }
+    }
+}
+
+/// That is done if they cover the same part of the rank's life.
+fn take_times(sheet: &Copy, rank: &mut Rank, threads: &mut [Timed]) {
     if sheet.seat.is_none() || rank.window.start == Edge::Missed {
         return;
     }

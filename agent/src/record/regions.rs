@@ -1,7 +1,7 @@
 //! The regions that a program names through the DLB library, over the ranks of a world.
 
-use super::World;
-use ballast_common::talp::Whole;
+use super::{Rank, World};
+use ballast_common::{pool::PARKED, talp::Whole, units::Nanos};
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -15,11 +15,21 @@ pub struct RegionSummary<'a> {
     pub whole: Whole,
 }
 
+impl Rank {
+    /// How long it was parked in a pool of malleable tasks. Its threads' times leave that out.
+    pub fn parked(&self) -> Nanos {
+        self.regions.iter().filter(|it| it.name == PARKED).map(|it| it.times.elapsed_ns).sum()
+    }
+}
+
 /// A world's regions, in the order in which they were named.
 pub(super) fn of(world: &World) -> Vec<RegionSummary<'_>> {
     let all = || {
         world.ranks.iter().flat_map(|rank| {
-            rank.regions.iter().map(|it| (it.name.as_str(), (&rank.host, it.times)))
+            rank.regions
+                .iter()
+                .filter(|it| it.name != PARKED)
+                .map(|it| (it.name.as_str(), (&rank.host, it.times)))
         })
     };
     let mut parts = all().into_group_map();

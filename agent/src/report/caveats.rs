@@ -46,6 +46,7 @@ pub(super) fn caveats(job: &JobSummary) -> Vec<String> {
     }
     lines.extend(missing_nodes(job));
     lines.extend(gap(job));
+    lines.extend(parked(job));
     lines.extend(unused_cpus(job));
     lines.extend(unknown(job));
     lines.extend(team_in_mpi(job));
@@ -125,6 +126,13 @@ fn gap(job: &JobSummary) -> Option<String> {
         "There is a gap of {} in {ranks}, while the agent was not running.",
         time(longest)
     ))
+}
+
+fn parked(job: &JobSummary) -> Option<String> {
+    let sum: Nanos = job.ranks().map(|rank| rank.record.parked()).sum();
+    (!sum.is_zero()).then(|| {
+        format!("Ranks were parked between tasks for {} in all, which is left out.", time(sum))
+    })
 }
 
 fn unused_cpus(job: &JobSummary) -> Option<String> {

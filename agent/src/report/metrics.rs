@@ -23,6 +23,8 @@ use std::collections::{BTreeMap, HashMap};
 const WORLD_SERIES: [usize; 2] = [40, 10];
 /// So many of a job's regions get two series each, beyond the 50.
 const NAMED_REGIONS: usize = 8;
+/// Or so many, if they are malleable tasks.
+const NAMED_TASKS: usize = 128;
 const WORLD_COUNTERS: [Series; 11] = [
     s::USEFUL,
     s::MPI,
@@ -109,7 +111,7 @@ impl Totals {
         for (function, time) in &world.figures.functions {
             count(s::BY_KIND, s::kind_of(function), time.time_ns);
         }
-        for region in world.regions.iter().filter(|it| !it.name.is_empty()).take(NAMED_REGIONS) {
+        for region in named(world.regions.iter().filter(|it| !it.name.is_empty()), |it| it.name).0 {
             count(s::REGION_USEFUL, region.name, region.whole.times.useful_ns);
             count(s::REGION_MPI, region.name, region.whole.times.mpi_ns);
         }
@@ -140,6 +142,15 @@ impl Totals {
         self.classified += other.classified;
         self.ranks += other.ranks;
     }
+}
+
+/// The regions that get series, and the others.
+fn named<T>(regions: impl Iterator<Item = T>, name: impl Fn(&T) -> &str) -> (Vec<T>, Vec<T>) {
+    let mut room = [NAMED_REGIONS, NAMED_TASKS];
+    regions.partition(|it| {
+        let room = &mut room[usize::from(name(it).starts_with(ballast_common::pool::TASK))];
+        std::mem::replace(room, room.saturating_sub(1)) > 0
+    })
 }
 
 /// Where a world's figures go. It never moves between its own series and the rest's, since
@@ -358,7 +369,7 @@ impl Job {
             page.world(&[labels[0], labels[1], ("world", &name)], &rest);
         }
         let regions = all.counters.keys().filter(|it| it.0 == s::REGION_MPI).map(|it| it.1.clone());
-        for name in regions.skip(NAMED_REGIONS).collect_vec() {
+        for name in named(regions, |it| it).1 {
             all.counters.remove(&(s::REGION_USEFUL, name.clone()));
             all.counters.remove(&(s::REGION_MPI, name));
         }

@@ -109,6 +109,7 @@ int solve(dtg_task_t *task) {
         } else if (task->task_rank == 0) {
             char had[16];
             int has;
+            if (dtg_task_get_val(task, "pool_size", had, sizeof had, &has) || atoi(ranks) > atoi(had)) return 2;
             dtg_task_get_val(task, "num_max", had, sizeof had, &has);
             if ((!has || strcmp(had, ranks)) && dtg_task_set_col(task, "num_max", ranks)) return 2;
         }

@@ -113,7 +113,7 @@ extern "C" fn MPI_Abort(_: usize, code: c_int) -> c_int {
 
 /// The whole life of `dtg_rank`, whose argument is `--try` or the library of its MPI.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn dtg_rank_main(argument: *const c_char) -> u8 {
+unsafe extern "C" fn dtg_rank_main(argument: *const c_char) -> c_int {
     // SAFETY: `dtg_rank` gives a C string.
     let result = unsafe { text(argument) }
         .and_then(|it| if it == "--try" { library::try_all() } else { rank::serve(it.as_ref()) });

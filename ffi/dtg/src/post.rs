@@ -15,7 +15,7 @@ use crate::{
 use anyhow::{Context, Result, ensure};
 use ballast_common::{
     hints::Hints,
-    pool::{Callback, Coupling, FromRank, Layout, Spec, Times},
+    pool::{Callback, Coupling, FromRank, Layout, Spec, TASK, Times},
     units::Nanos,
 };
 use leader::Leader;
@@ -122,7 +122,7 @@ impl Post {
             next_pace: Instant::now(),
         };
         let (watch, functions) =
-            (Watch::start(&format!("task {}", spec.id))?, library::load(&spec)?);
+            (Watch::start(&format!("{TASK}{}", spec.id))?, library::load(&spec)?);
         Ok(Self {
             mpi,
             line,

@@ -9,8 +9,7 @@ use std::ffi::{CString, c_char, c_int};
 /// `dlb_monitor_t`, as far as it is needed.
 #[repr(C)]
 struct Monitor {
-    before: [u64; 11],
-    elapsed: Nanos,
+    before: [u64; 12],
     useful: Nanos,
     mpi: Nanos,
 }
@@ -41,7 +40,7 @@ impl Watch {
                 *library.get(c"DLB_MonitoringRegionsUpdate")?,
                 *library.get(c"DLB_MonitoringRegionStop")?,
             );
-            let watch = Self { monitor, update, stop, earlier: [known.elapsed, known.mpi] };
+            let watch = Self { monitor, update, stop, earlier: [known.useful, known.mpi] };
             library.get::<Switch>(c"DLB_MonitoringRegionStart")?(monitor);
             Ok(watch)
         }
@@ -50,12 +49,12 @@ impl Watch {
     /// The time since the start, and how much of that was in MPI.
     pub(crate) fn read(&self) -> [Nanos; 2] {
         // SAFETY: a monitor is never freed.
-        let Monitor { elapsed, mpi, .. } = unsafe {
+        let Monitor { useful, mpi, .. } = unsafe {
             (self.update)();
             self.monitor.read()
         };
-        let elapsed = elapsed - self.earlier[0];
-        [elapsed, elapsed.min(mpi - self.earlier[1])]
+        let mpi = mpi - self.earlier[1];
+        [useful - self.earlier[0] + mpi, mpi]
     }
 }
 

@@ -7,8 +7,10 @@ mod accuracy;
 mod agent;
 mod cost;
 mod eight;
+mod graphs;
 mod lending;
 mod library;
+mod malleable;
 mod masks;
 mod modules;
 mod statistics;
@@ -30,6 +32,9 @@ pub(crate) struct Options {
     /// Also measure the DLB that is installed under PREFIX, built for Open MPI
     #[arg(long, value_name = "PREFIX")]
     dlb: Option<PathBuf>,
+    /// Also plan Sched's cases, from DIR/cases/NAME/NAME.sim and the profiles in `DIR/ms_results`
+    #[arg(long, value_name = "DIR", value_parser = |it: &str| std::path::absolute(it))]
+    sched: Option<PathBuf>,
     /// Rounds of each cost benchmark
     #[arg(long, default_value_t = 31, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -67,6 +72,8 @@ enum Group {
     Cooperative,
     Io,
     OpenMp,
+    Graphs,
+    Malleable,
 }
 
 /// Who watches a job.
@@ -217,6 +224,8 @@ pub(crate) fn run(shell: &Shell, options: &Options) -> Result<()> {
             Group::Cooperative => library::skew(&bench),
             Group::Io => modules::io(&bench),
             Group::OpenMp => modules::open_mp(&bench),
+            Group::Graphs => graphs::all(&bench),
+            Group::Malleable => malleable::all(&bench),
             Group::SchedExt => eight::sched_ext(&bench),
         },
     )

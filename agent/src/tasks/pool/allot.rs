@@ -127,7 +127,7 @@ mod tests {
             ("num_max=3", "power_of_two=true", [3, 128]),
             ("num_min=200 step=50", "", [200, 56]),
             ("", "priority=1 num_max=250", [6, 250]),
-            ("t_s=1 t_p=1", "", [10, 246]),
+            ("t_s=1 t_p=1", "", [8, 248]),
         ] {
             assert_eq!(
                 allot(256, &[claim(&hints(first)), claim(&hints(second))]),

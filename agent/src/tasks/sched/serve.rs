@@ -30,6 +30,8 @@ use std::{
 };
 
 const TICK: Nanos = Nanos::millis(200);
+/// After a signal, what clients have already said is still heard for this long.
+const LAST_WORDS: Nanos = Nanos::millis(100);
 
 struct Server<'a> {
     config: &'a Config,
@@ -207,13 +209,17 @@ pub(crate) async fn serve(
     let (clients, owners, hooks) = Default::default();
     let mut server = Server { config, profiles, conductor, stops_by_timer, clients, owners, hooks };
     tracing::info!("listening at {}", path.display());
-    loop {
+    let mut end = None;
+    while end.is_none_or(|it| host.now() < it) {
         let (now, is_busy) = (host.now(), server.conductor.open_count() > 0);
         meter.read(is_busy);
-        server.conductor.review(now);
-        server.conduct(now);
-        server.conductor.charge(now, host.now());
-        let alarm = server.conductor.alarm().into_iter().chain(is_busy.then_some(now + TICK)).min();
+        if end.is_none() {
+            server.conductor.review(now);
+            server.conduct(now);
+            server.conductor.charge(now, host.now());
+        }
+        let alarm =
+            end.or(server.conductor.alarm().into_iter().chain(is_busy.then_some(now + TICK)).min());
         tokio::select! {
             stream = socket.accept() => {
                 let link = inbox.link(stream, true);
@@ -232,7 +238,7 @@ pub(crate) async fn serve(
                 }
             }
             occasion = host.next(alarm) => match occasion {
-                Occasion::Interrupt(_) => break,
+                Occasion::Interrupt(_) => _ = end.get_or_insert(host.now() + LAST_WORDS),
                 Occasion::Ended(pid, _) => {
                     if let Some((id, checkpoint)) = server.hooks.remove(&pid) {
                         server.end_stay(host.now(), id, checkpoint);

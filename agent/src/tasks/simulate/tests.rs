@@ -174,7 +174,7 @@ fn each_family_follows_its_own_rule() {
     }
     // Once the loads are level, switching takes the fastest resource where MCT would not.
     let level = table(&[[20, 0], [0, 21], [12, 11], [12, 11]], 1);
-    assert_eq!([placed(&level, "MCT"), placed(&level, "SA")], ["0 1 0 1", "0 1 1 0"]);
+    assert_eq!([placed(&level, "MCT"), placed(&level, "SA")], ["0 1 0 1", "0 1 1 1"]);
 }
 
 #[test]
