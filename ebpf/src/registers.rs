@@ -4,6 +4,7 @@
 //! return address to be on the stack, and know x86-64's instructions and system calls.
 
 #![expect(unexpected_cfgs, reason = "the agent's build script names the processor")]
+#![allow(dead_code, reason = "each object reads some of them")]
 
 use aya_ebpf::{bindings::pt_regs, programs::ProbeContext};
 use core::mem::offset_of;

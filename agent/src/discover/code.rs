@@ -109,7 +109,7 @@ fn exits(bytes: &[u8], address: u64) -> Exits {
     for instruction in decode(bytes, address) {
         match instruction.flow_control() {
             FlowControl::Return if can_be_probed(&instruction) => {
-                exits.returns.push(instruction.ip())
+                exits.returns.push(instruction.ip());
             }
             FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch
                 if !inside.contains(&instruction.near_branch_target()) =>
