@@ -11,6 +11,8 @@ pub(crate) fn all(shell: &Shell, filters: &[String], long: bool) -> Result<()> {
     Kernel::value_variants().iter().try_for_each(|kernel| kernel.fetch(shell))?;
     if filters.is_empty() && !long {
         lint(shell)?;
+    } else if filters.is_empty() {
+        xtask::cross::aarch64(shell)?;
     }
     cmd!(shell, "cargo test --locked --lib --examples -- {filters...}").run()?;
     // The jobs take both cores, so one runs at a time.

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod apt;
+pub mod cross;
 pub mod dist;
 pub mod guest;
 pub mod kernels;

@@ -150,7 +150,10 @@ fn is_elf(path: &Path) -> bool {
 
 /// The dynamic linker knows where libraries are. It runs with the job's rights, and runs none of them.
 fn traits_of(program: &PathBuf, user: Option<&Credentials>) -> Option<Traits> {
-    let mut linker = Command::new("/lib64/ld-linux-x86-64.so.2");
+    let mut linker = Command::new(cfg_select! {
+        target_arch = "aarch64" => { "/lib/ld-linux-aarch64.so.1" }
+        _ => { "/lib64/ld-linux-x86-64.so.2" }
+    });
     child::inherit_present_state(&mut linker, user.cloned()).ok()?;
     let listed = linker.arg("--list").arg(program).stdin(Stdio::null()).output().ok()?.stdout;
     let listed = String::from_utf8_lossy(&listed);

@@ -58,8 +58,9 @@ pub(super) fn synthetic(description: &str) -> Result<Object> {
     ensure!(cpus <= MAX_CPUS.into(), "it has {cpus} CPUs, and the limit is {MAX_CPUS}");
     let indexes =
         description.split("indexes=").skip(1).filter_map(|it| it.split([' ', ')']).next());
-    for list in indexes {
-        let numbers: Vec<u64> = list.split(',').flat_map(str::parse).collect();
+    for list in indexes.filter(|it| it.chars().all(|it| it.is_ascii_digit() || it == ',')) {
+        let numbers = list.split_terminator(',').map(|it| it.parse().unwrap_or(u64::MAX));
+        let numbers = numbers.collect_vec();
         ensure!(numbers.iter().all_unique(), "its indexes hold a number twice");
         ensure!(
             numbers.iter().all(|it| *it < MAX_CPUS.into()),

@@ -241,6 +241,7 @@ mod tests {
             ("pack:4096 core:4096 pu:4096", "it has 68719476736 CPUs, and the limit is 2048"),
             ("pack:2 [numa(memory=1GB)] l3:1(size=4MB) 1025", "it has 2050 CPUs"),
             ("pu:2(indexes=0,4000000000)", "its indexes go beyond 2047"),
+            ("pu:2(indexes=0,99999999999999999999)", "its indexes go beyond 2047"),
             ("pu:2(indexes=1,1)", "a number twice"),
             ("pack:2 core:four", "core:four is no level"),
             ("shelf:2 pu:2", "expected an XML file, or levels"),

@@ -62,6 +62,7 @@ pub fn bar(split: Split, width: usize) -> [String; 4] {
     let cells = |time: Nanos| steps(time.share_of(split.total()), width);
     let [useful, outside, classified] =
         [split.useful_ns, split.classified() - split.mpi_ns, split.classified()].map(cells);
+    let outside = outside.max(useful);
     [("█", useful), ("▒", outside - useful), ("░", classified - outside), ("?", width - classified)]
         .map(|(c, n)| c.repeat(n))
 }
