@@ -69,7 +69,7 @@ fn planning(bench: &Bench, count: usize) -> Result<()> {
     for (kind, resource) in (0..100).flat_map(|kind| resources.iter().map(move |it| (kind, it))) {
         bench.shell.write_file(
             format!("ms/ms_k{kind}(1)@{resource}_time.csv"),
-            format!("-\n-\n0;0;0;0;0.01;{};0.01;\n", 0.1 + 10.0 * random.f64()),
+            format!("T_init;T_comp;T_fini\ns;s;s\n0.01;{};0.01;\n", 0.1 + 10.0 * random.f64()),
         )?;
     }
     let names = resources.iter().map(|it| json!({ "name": it })).collect::<Value>();

@@ -11,21 +11,21 @@ use toml::Spanned;
 pub(super) type Placed<T> = (T, usize);
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a line for the shell, or a list of words")]
+#[serde(untagged, expecting = "expected a line for the shell, or a list of words")]
 pub(super) enum Run {
     Line(String),
     Words(Vec<String>),
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a name, or a list of names")]
+#[serde(untagged, expecting = "expected a name, or a list of names")]
 pub(super) enum Names {
     One(String),
     Many(Vec<String>),
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a number, or a table with one for each resource")]
+#[serde(untagged, expecting = "expected a number, or a table with one for each resource")]
 pub(super) enum Figure {
     Everywhere(f64),
     ByResource(BTreeMap<String, f64>),

@@ -6,6 +6,7 @@ use crate::tasks::{
     source::Source,
 };
 use anyhow::{Context, Result, anyhow, ensure};
+use itertools::Itertools;
 use serde_json::{Map, Value};
 use std::{
     collections::HashMap,
@@ -13,10 +14,6 @@ use std::{
     sync::Arc,
 };
 
-/// The columns of a profile.
-const COLUMNS: usize = 7;
-const TASK_ENERGY: usize = 2;
-const TIMES: [usize; 3] = [4, 5, 6];
 /// The resources that the keys of an idle-power file stand for.
 const IDLE_KEYS: [(&str, &str); 3] =
     [("IntelXeon", "cpu"), ("NvidiaTesla", "gpu"), ("MaxelerVectis", "fpga")];
@@ -30,29 +27,41 @@ pub(crate) struct Profiles {
     lacks_energy: Option<PathBuf>,
 }
 
-/// The means of a profile's rows, which follow two lines of headings.
-fn means(path: &Path) -> Result<[f64; COLUMNS]> {
+/// The means of some of a profile's columns. Their names are followed by a line of units.
+fn means<const N: usize>(path: &Path, names: [&str; N]) -> Result<[f64; N]> {
     let source = Source::read(path)?;
     let mut reader = csv::ReaderBuilder::new();
     reader.delimiter(b';').has_headers(false).flexible(true).trim(csv::Trim::All);
-    let (mut sums, mut count) = ([0.0; COLUMNS], 0.0);
-    let rows = reader.from_reader(source.text.as_bytes()).into_records();
-    for row in rows.filter(|it| !it.as_ref().is_ok_and(|it| it.iter().all(str::is_empty))).skip(2) {
-        let row = row?;
+    let rows: Vec<_> = reader.from_reader(source.text.as_bytes()).into_records().try_collect()?;
+    let mut rows = rows.iter().filter(|it| !it.iter().all(str::is_empty));
+    let find = |row: &csv::StringRecord| {
+        names
+            .iter()
+            .map(|name| row.iter().position(|it| it.eq_ignore_ascii_case(name)))
+            .collect::<Option<Vec<_>>>()
+    };
+    let lacking = || {
+        source.on_line(
+            1,
+            format!("no line names the columns {}, with semicolons between them", names.join(", ")),
+        )
+    };
+    let (columns, mut sums, mut count) = (rows.find_map(find).ok_or_else(lacking)?, [0.0; N], 0.0);
+    for row in rows.skip(1) {
         let line = row.position().map_or(0, csv::Position::line).try_into()?;
-        let width = row.len() - row.iter().rev().take_while(|it| it.is_empty()).count();
-        ensure!(
-            width == COLUMNS,
-            source.on_line(line, format!("a row has {COLUMNS} numbers, not {width}"))
-        );
-        for (sum, cell) in sums.iter_mut().zip(&row) {
+        for (sum, cell) in
+            sums.iter_mut().zip(columns.iter().map(|it| row.get(*it).unwrap_or_default()))
+        {
             let number = cell.parse().ok().filter(|it: &f64| it.is_finite());
             *sum +=
                 number.ok_or_else(|| source.on_line(line, format!("{cell:?} is not a number")))?;
         }
         count += 1.0;
     }
-    ensure!(count > 0.0, source.on_line(3, "there is no row of numbers after the two headings"));
+    ensure!(
+        count > 0.0,
+        source.on_line(3, "there is no row of numbers after the names and the units")
+    );
     Ok(sums.map(|it| it / count))
 }
 
@@ -132,11 +141,11 @@ impl Profiles {
             "there is no profile of {name:?} at size {size} on {resource}: {} is missing",
             time.display()
         );
-        let times = means(&time)?;
+        let times = means(&time, ["T_init", "T_comp", "T_fini"])?;
         let [init, compute, fini] =
-            TIMES.map(|it| seconds(times[it]).map_err(|it| anyhow!("{}: {it}", time.display())));
+            times.map(|it| seconds(it).map_err(|it| anyhow!("{}: {it}", time.display())));
         let joules = if energy.exists() {
-            means(&energy)?[TASK_ENERGY] / 1e3
+            means(&energy, ["E_Task"])?[0] / 1e3
         } else {
             self.lacks_energy.get_or_insert(energy);
             0.0
@@ -159,6 +168,6 @@ impl Profiles {
         ensure!(!resources.is_empty(), "task {name:?} names no resource that is here");
         let mode =
             |resource| Ok(Mode { resource, width: 1, cost: self.cost(name, size, resource)? });
-        itertools::Itertools::unique(resources.into_iter()).map(mode).collect()
+        resources.into_iter().unique().map(mode).collect()
     }
 }
