@@ -82,8 +82,8 @@ impl Store {
         if lock.try_lock().is_err() {
             bail!("another agent is using the state directory {place}");
         }
-        // What an agent was writing when it died.
-        drop(fs::remove_dir_all(root.join("partial")));
+        // What an agent was writing when it died. On a full disk the directory could not be made again.
+        entries(&root.join("partial")).for_each(|file| drop(fs::remove_file(file.path())));
         ["running", "jobs", "partial"]
             .iter()
             .try_for_each(|name| make_directory(&root.join(name)))?;
@@ -100,6 +100,8 @@ impl Store {
 
     /// Writes a record whole or not at all, and gives the space that it takes. A checkpoint is
     /// not flushed: after a crash of the machine its job is gone too.
+    ///
+    /// The newest version is replaced and then moved, so at no moment is there a stale one beside it.
     pub fn save(&self, name: &Name, record: &Record, running: bool) -> Result<u64> {
         let path = self.path(name, running);
         let write = || {
@@ -112,8 +114,13 @@ impl Store {
                 partial.as_file().sync_data()?;
                 make_directory(&path.with_file_name(""))?;
             }
-            partial.persist(&path)?;
-            drop(fs::remove_file(self.path(name, !running)));
+            let other = self.path(name, !running);
+            if other.exists() {
+                partial.persist(&other)?;
+                fs::rename(other, &path)?;
+            } else {
+                partial.persist(&path)?;
+            }
             anyhow::Ok((text.len() as u64).next_multiple_of(BLOCK_BYTES))
         };
         write().with_context(|| format!("cannot write {}", path.display()))
