@@ -29,6 +29,8 @@ pub fn open(socket: &Path) -> Result<&'static Bulletin> {
         );
         file.set_permissions(Permissions::from_mode(0o644))?;
         file.set_len(size_of::<Bulletin>() as u64)?;
+        // On a full tmpfs, touching a hole would end the agent or a job with SIGBUS.
+        nix::fcntl::posix_fallocate(&file, 0, size_of::<Bulletin>().try_into()?)?;
         Ok(Box::leak(Box::new(MmapRaw::map_raw(&file)?)))
     };
     let memory = map().with_context(|| format!("cannot use {}", path.display()))?;
