@@ -5,9 +5,10 @@
 
 use super::Engine;
 use crate::{
+    control::target::Target,
     kernel,
     measure::{member::Member, worlds},
-    record::{Edge, Record, merge::merge, store::Name},
+    record::{Edge, Rank, Record, merge::merge, store::Name},
 };
 use ballast_common::{event::Drops, units::Nanos};
 use itertools::Itertools;
@@ -18,8 +19,8 @@ use std::collections::HashMap;
 const MAX_ENDED: usize = 4096;
 /// This many ended worlds stay in memory. Older ones are in the store.
 const MAX_LINGERING: usize = 1024;
-/// The ranks of a checkpoint have this long to be found again.
-const GRACE: Nanos = Nanos::millis(3000);
+/// The ranks of a checkpoint have this long to be found again. After that, their ids have been reused.
+const GRACE: Nanos = Nanos::millis(60_000);
 
 /// User, job and world.
 type Key = (u32, String, String);
@@ -27,6 +28,11 @@ type Key = (u32, String, String);
 fn key(member: &Member) -> Key {
     let identity = member.identity();
     (identity.uid, identity.job(), identity.seat.world.clone())
+}
+
+/// Whether a rank of a checkpoint may still be found.
+fn is_awaited(rank: &Rank, past_grace: bool) -> bool {
+    !past_grace && Target::open(rank.pid).is_ok()
 }
 
 struct Launch {
@@ -80,8 +86,8 @@ impl Launch {
         let mut record = merge(parts.collect());
         for rank in record.worlds.iter_mut().flat_map(|world| &mut world.ranks) {
             if rank.window.end == Edge::Open
-                && past_grace
                 && live.iter().all(|it| it.identity().pid != rank.pid)
+                && !is_awaited(rank, past_grace)
             {
                 rank.window.end = Edge::Missed;
                 rank.problems.push("the end came while the agent was not running".into());
@@ -149,7 +155,8 @@ impl Registry {
                 return now - since <= linger;
             }
             launch.drops = drops - launch.drops_before;
-            if live.contains_key(key) || launch.earlier.is_some() && !past_grace {
+            let awaits = |earlier: &Record| earlier.ranks().any(|it| is_awaited(it, past_grace));
+            if live.contains_key(key) || launch.earlier.as_ref().is_some_and(awaits) {
                 return true;
             }
             launch.idle_since = Some(now);
