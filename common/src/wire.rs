@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 /// Where the agent listens, unless it is told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/ballast/agent.sock";
-/// Changes whenever a message does.
+/// Changes when a message changes its meaning. A new request needs no new protocol, since an older
+/// agent refuses it, and nor does a new field that has a default.
 pub const PROTOCOL: u32 = 1;
 /// The longest request that the agent reads.
 pub const MAX_REQUEST_BYTES: u32 = 16 << 10;
@@ -100,7 +101,7 @@ pub enum Reply<T> {
     Done(T),
     /// Why not.
     Refused(String),
-    /// The user has too many connections, and may try again.
+    /// The user has too many connections, or the agent is stopping. They may try again.
     Busy,
 }
 

@@ -160,7 +160,11 @@ fn ask_nodes(nodes: u32, tag: &RunTag) -> Result<(Vec<Record>, Option<String>)> 
 
 /// `ballast part`: prints this node's part of a run, for [`ask_nodes`].
 pub(super) fn print_part(id: String) -> Result<()> {
-    let text = file::compact(&client::ask(&Request::Run(id))?)?;
+    let pause = |time| {
+        thread::sleep(time);
+        true
+    };
+    let text = file::compact(&client::ask_when_back(&Request::Run(id), pause)?)?;
     let mut out = std::io::stdout().lock();
     for line in &text.chars().chunks(LINE_CHARACTERS) {
         writeln!(out, "|{}", line.collect::<String>())?;

@@ -22,7 +22,6 @@ use ballast_common::{
     wire::{Permission, Request, Welcome},
 };
 use itertools::Itertools;
-use nix::poll::{PollFd, PollFlags, ppoll};
 use std::{process::ExitStatus, sync::Arc, time::Duration};
 
 /// Room for this many MPI processes at once, or four for each CPU. More takes longer to set up.
@@ -56,11 +55,12 @@ impl Choice {
     ) -> Result<Self> {
         let privilege = features::require_privilege();
         let welcome = match client::ask_if_there::<Welcome>(&Request::Hello) {
-            Err(error) if privilege.is_ok() => {
+            // An agent that is frozen, or of another version, must not keep a job from starting.
+            Err(error) => {
                 tracing::warn!("measuring without the agent: {error:#}");
                 None
             }
-            answer => answer?.filter(|welcome| welcome.watches_caller),
+            Ok(answer) => answer.filter(|welcome| welcome.watches_caller),
         };
         let steers = wishes.steer() || borrows;
         let in_kernel = wishes.scheduler == Scheduler::SchedExt;
@@ -154,13 +154,16 @@ impl Observer {
     }
 
     /// Asks for other jobs' waiting time for `command`.
-    pub(super) fn borrow(&self, command: u32) -> Result<()> {
+    pub(super) fn borrow(&self, command: u32, signals: &Signals) -> Result<()> {
         let order = Order::Borrow(Pid(command));
         match self {
             Self::Elsewhere => {
                 anyhow::bail!("--borrow works only on the node where the command runs")
             }
-            Self::Agent => client::ask::<Outcome>(&Request::Steer(order)).map(drop),
+            Self::Agent => client::ask_when_back::<Outcome>(&Request::Steer(order), |time| {
+                !signals.come_within(time)
+            })
+            .map(drop),
             Self::Embedded(_) | Self::Unprivileged(..) => mask::carry_out(&order).map(drop),
         }
     }
@@ -196,10 +199,16 @@ impl Observer {
     }
 
     /// What was measured on this node.
-    pub(super) fn record(&mut self, tag: &RunTag) -> Result<Record> {
+    pub(super) fn record(&mut self, tag: &RunTag, signals: &mut Signals) -> Result<Record> {
         match self {
             Self::Elsewhere => Ok(Record::default()),
-            Self::Agent => client::ask(&Request::Run(tag.id.clone())),
+            Self::Agent => {
+                let mut remark = Some("waiting for the agent to come back with the report");
+                client::ask_when_back(&Request::Run(tag.id.clone()), |time| {
+                    remark.take().inspect(|it| tracing::warn!("{it}"));
+                    signals.let_pass(time)
+                })
+            }
             Self::Unprivileged(pilot, wishes, preload) => {
                 let pids = pilot.ranks().iter().map(|rank| rank.identity.pid).collect_vec();
                 let notes = pilot
@@ -256,6 +265,5 @@ fn scout(pilot: &Pilot, wishes: &Wishes, signals: &Signals, last_news: &mut Nano
     }
     let pause = (start - *last_news).scaled(0.02).clamp(Nanos::millis(2), Nanos::millis(100));
     let pause = Duration::from(pause.max((kernel::now() - start).scaled(4.0)));
-    Ok(ppoll(&mut [PollFd::new(signals.fd(), PollFlags::POLLIN)], Some(pause.into()), None)
-        == Ok(1))
+    Ok(signals.come_within(pause))
 }

@@ -116,11 +116,16 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
 
     // From here on, nothing that goes wrong may end the job or hide its status.
     if args.steer.borrow {
-        drop(observer.borrow(pid).context("nothing will be borrowed").inspect_err(complain));
+        drop(
+            observer
+                .borrow(pid, &signals)
+                .context("nothing will be borrowed")
+                .inspect_err(complain),
+        );
     }
     let (status, health) = observer.wait(&mut signals, pid)?;
     let delivered = outline(args, start, status).and_then(|outline| {
-        let mut measured = health.and_then(|()| observer.record(&tag))?;
+        let mut measured = health.and_then(|()| observer.record(&tag, &mut signals))?;
         if uses_agents {
             // A task's earlier runs have the same tag.
             measured

@@ -7,6 +7,7 @@
 use crate::kernel::child;
 use anyhow::Result;
 use nix::{
+    poll::{PollFd, PollFlags, ppoll},
     sys::{
         signal::{self, SigSet, Signal},
         signalfd::{SfdFlags, SignalFd},
@@ -73,6 +74,17 @@ impl Signals {
     /// Readable when a signal has come.
     pub(super) fn fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+
+    /// Waits up to `longest` for a signal, and says whether one is there.
+    pub(super) fn come_within(&self, longest: Duration) -> bool {
+        ppoll(&mut [PollFd::new(self.fd(), PollFlags::POLLIN)], Some(longest.into()), None) == Ok(1)
+    }
+
+    /// Lets `time` pass once the command has ended, and says whether nobody wants this process to end too.
+    pub(super) fn let_pass(&mut self, time: Duration) -> bool {
+        let signal = self.come_within(time).then(|| self.fd.read_signal().ok()?).flatten();
+        signal.is_none_or(|it| it.ssi_signo == Signal::SIGCHLD as u32)
     }
 
     /// Waits for a signal and deals with it. Gives the status of `command` if that has ended.
