@@ -1,6 +1,6 @@
 //! The agent's configuration: one TOML file, which may be absent. `docs/agent.md` lists the keys.
 
-use crate::{record::store::Bounds, text_of};
+use crate::{record::store::Bounds, report::words::plain, text_of};
 use anyhow::{Context, Result, anyhow, ensure};
 use ballast_common::wire::{DEFAULT_SOCKET, Permission};
 use nix::unistd::{self, Group, Uid, User};
@@ -185,7 +185,8 @@ impl Config {
     /// Decides whether a user may have the agent do `action`, and logs who asked and the answer.
     pub fn authorize(&self, uid: u32, permission: Permission, action: &str) -> bool {
         let allowed = uid == 0 || self.permissions(uid).contains(&permission);
-        tracing::info!(uid, ?permission, allowed, "{action}");
+        // The user chooses some of its words.
+        tracing::info!(uid, ?permission, allowed, "{}", plain(action, 300));
         allowed
     }
 

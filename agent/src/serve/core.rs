@@ -18,7 +18,7 @@ use crate::{
     record::store::{Name, Store},
     report::metrics::Health,
 };
-use anyhow::{Context, Result};
+use anyhow::Result;
 use ballast_common::{
     units::{Nanos, Pid},
     wire::Permission,
@@ -42,6 +42,18 @@ const FRESH: Nanos = Nanos::millis(50);
 const PROCESSES: u32 = 1024;
 
 type Task = Box<dyn FnOnce(&mut Core) + Send>;
+
+/// The error of a question that came too late for this agent. The next one can answer it.
+#[derive(Debug)]
+pub(super) struct Stopping;
+
+impl std::fmt::Display for Stopping {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the agent is stopping")
+    }
+}
+
+impl std::error::Error for Stopping {}
 
 struct Core {
     engine: Engine,
@@ -242,7 +254,7 @@ impl Handle {
         self.send(Box::new(move |core| {
             drop(sender.send(core.refresh().and_then(|()| question(core))));
         }));
-        receiver.recv().ok().context("the agent is stopping")?
+        receiver.recv().map_err(|_| Stopping)?
     }
 
     /// The worlds in memory that are `wanted`, as they are now.

@@ -11,7 +11,13 @@ use crate::record::store::Store;
 use anyhow::{Context, Result};
 use ballast_common::units::Pid;
 use config::{Config, Source};
-use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use socket::Socket;
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -20,6 +26,8 @@ use tokio::{
 
 /// How often the configuration file is looked at.
 const CONFIG_INTERVAL: Duration = Duration::from_secs(2);
+/// What is left of a killed agent has this long to go.
+const REMAINS: Duration = Duration::from_secs(10);
 
 /// What the command line says. It outranks the file.
 #[derive(clap::Args)]
@@ -59,6 +67,34 @@ pub fn run(source: Source, overrides: &Overrides) -> Result<()> {
     result
 }
 
+/// Takes what only one agent can have. That comes before the kernel programs load, so clients wait
+/// for those, and do not take the node for one without an agent.
+///
+/// An agent that is killed as it starts a guard leaves a child with copies of all its descriptors,
+/// and the kernel is slow to close those of probes.
+async fn claim(
+    state: &Path,
+    address: SocketAddr,
+    path: &Path,
+) -> Result<(Arc<Store>, TcpListener, Socket)> {
+    let attempt = async || {
+        let store = Arc::new(Store::open(state)?);
+        let web = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("cannot listen on {address}"))?;
+        Ok((store, web, Socket::bind(path)?))
+    };
+    let (start, follows_a_death) = (Instant::now(), socket::is_abandoned(path).await);
+    loop {
+        match attempt().await {
+            Err(_) if follows_a_death && start.elapsed() < REMAINS => {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            claimed => return claimed,
+        }
+    }
+}
+
 async fn serve(mut source: Source, overrides: &Overrides) -> Result<()> {
     let (mut hangup, mut terminate, mut interrupt) = (
         signal(SignalKind::hangup())?,
@@ -73,15 +109,11 @@ async fn serve(mut source: Source, overrides: &Overrides) -> Result<()> {
             .ok()
             .with_context(|| format!("--only-tree: there is no process {root}"))?;
     }
-    let store = Arc::new(Store::open(overrides.state_dir.as_ref().unwrap_or(&first.state_dir))?);
-    let address = overrides.listen.unwrap_or(first.listen);
-    let web =
-        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-    let (configure, config) = watch::channel(Arc::clone(&first));
     let path = overrides.socket.as_ref().unwrap_or(&first.socket);
-    socket::make_room(path)?;
+    let state = overrides.state_dir.as_ref().unwrap_or(&first.state_dir);
+    let (store, web, socket) = claim(state, overrides.listen.unwrap_or(first.listen), path).await?;
+    let (configure, config) = watch::channel(Arc::clone(&first));
     let (core, mut stopped) = core::start(tree_root, path, &store, &config)?;
-    let socket = socket::Socket::bind(path)?;
     tracing::info!("serving http://{}/metrics and {}", web.local_addr()?, socket.path.display());
 
     let agent = Arc::new(Agent { core, store, config, tree_root });

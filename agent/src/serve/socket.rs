@@ -5,14 +5,26 @@
 use super::{
     Agent,
     answer::{self, Peer},
+    core::Stopping,
 };
+use crate::control::target::Target;
 use anyhow::{Context, Result, ensure};
-use ballast_common::wire::{self, Envelope, Reply};
+use ballast_common::{
+    units::Pid,
+    wire::{self, Envelope, Reply},
+};
+use nix::{
+    poll::{PollFd, PollFlags, poll},
+    sys::stat::{Mode, umask},
+};
 use std::{
     collections::HashMap,
-    fs::{self, DirBuilder, Permissions},
-    io::Write,
-    os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt},
+    fs::{self, DirBuilder},
+    io::{ErrorKind, Write},
+    os::{
+        fd::AsFd,
+        unix::fs::{DirBuilderExt, FileTypeExt},
+    },
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -27,6 +39,9 @@ use tokio::{
 const MAX_CONNECTIONS_PER_USER: usize = 32;
 /// To send a request, and again to read the reply.
 const TIME_LIMIT: Duration = Duration::from_secs(5);
+/// A refusal may be logged, and anybody can earn one. So the user's next request waits this long.
+const AFTER_A_REFUSAL: Duration = Duration::from_millis(50);
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The bound socket. Its file is removed when this is dropped.
 pub(super) struct Socket {
@@ -34,15 +49,22 @@ pub(super) struct Socket {
     pub(super) path: PathBuf,
 }
 
-/// Makes the directory of the socket at `path`, which has other files of the agent's too.
-pub(super) fn make_room(path: &Path) -> Result<()> {
-    let made = DirBuilder::new().recursive(true).mode(0o755).create(path.with_file_name(""));
-    made.with_context(|| format!("cannot listen on {}", path.display()))
+/// Whether there is a socket at `path` whose agent has died.
+pub(super) async fn is_abandoned(path: &Path) -> bool {
+    match UnixStream::connect(path).await.and_then(|stream| stream.peer_cred()) {
+        Ok(listener) => listener
+            .pid()
+            .is_some_and(|pid| pid > 0 && Target::open(Pid(pid.cast_unsigned())).is_err()),
+        Err(error) => error.kind() == ErrorKind::ConnectionRefused,
+    }
 }
 
 impl Socket {
+    /// Makes the socket and its directory, which are open to all users from their first moment. The
+    /// umask is the whole process's, so no other thread may be making files.
     pub(super) fn bind(path: &Path) -> Result<Self> {
         let bind = || {
+            DirBuilder::new().recursive(true).mode(0o755).create(path.with_file_name(""))?;
             if fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket()) {
                 ensure!(
                     std::os::unix::net::UnixStream::connect(path).is_err(),
@@ -50,11 +72,13 @@ impl Socket {
                 );
                 fs::remove_file(path)?;
             }
-            let listener = UnixListener::bind(path)?;
-            fs::set_permissions(path, Permissions::from_mode(0o666))?;
-            Ok(Self { listener, path: path.into() })
+            umask(Mode::from_bits_truncate(0o111));
+            Ok(Self { listener: UnixListener::bind(path)?, path: path.into() })
         };
-        bind().with_context(|| format!("cannot listen at {}", path.display()))
+        let own = umask(Mode::empty());
+        let bound = bind();
+        umask(own);
+        bound.with_context(|| format!("cannot listen at {}", path.display()))
     }
 
     pub(super) async fn serve(&self, agent: &Arc<Agent>) {
@@ -99,11 +123,14 @@ async fn read_request(stream: &mut UnixStream) -> Result<wire::Request> {
     let Envelope::<serde_json::Value> { protocol, request } = serde_json::from_slice(&bytes)?;
     ensure!(
         protocol == wire::PROTOCOL,
-        "the agent is Ballast {}, with protocol {} and not {protocol}: use the same version",
-        env!("CARGO_PKG_VERSION"),
+        "the agent is Ballast {VERSION}, with protocol {} and not {protocol}: use the same version",
         wire::PROTOCOL,
     );
-    Ok(serde_json::from_value(request)?)
+    serde_json::from_value(request).with_context(|| {
+        format!(
+            "the agent is Ballast {VERSION}, and does not know this request: use the same version"
+        )
+    })
 }
 
 async fn converse(
@@ -114,7 +141,21 @@ async fn converse(
 ) -> Result<()> {
     let request = timeout(TIME_LIMIT, read_request(&mut stream)).await?;
     let _turn = turn.lock().await;
+    // A client that has given up, as on a frozen agent, takes it that its order was not carried out.
+    ensure!(
+        poll(&mut [PollFd::new(stream.as_fd(), PollFlags::empty())], 0_u8) == Ok(0),
+        "it has left"
+    );
     let reply = tokio::task::spawn_blocking(move || answer::answer(&agent, peer, request?)).await?;
-    let reply = reply.or_else(|error| wire::frame(&Reply::<()>::Refused(format!("{error:#}"))))?;
-    Ok(timeout(TIME_LIMIT, stream.write_all(&reply)).await??)
+    let is_refused = reply.is_err();
+    let reply = reply.or_else(|error| {
+        let reason = || Reply::<()>::Refused(format!("{error:#}"));
+        wire::frame(&if error.is::<Stopping>() { Reply::Busy } else { reason() })
+    })?;
+    let sent = timeout(TIME_LIMIT, stream.write_all(&reply)).await;
+    drop(stream);
+    if is_refused {
+        tokio::time::sleep(AFTER_A_REFUSAL).await;
+    }
+    Ok(sent??)
 }
