@@ -22,6 +22,7 @@ pub(crate) fn all(shell: &Shell, filters: &[String], long: bool) -> Result<()> {
     Ok(tests
         .env("RUST_BACKTRACE", "0")
         .env("BALLAST", xtask::build_ballast()?)
+        .env("XTASK", std::env::current_exe()?)
         .env("XDG_CACHE_HOME", xtask::cache()?.join(".."))
         .run()?)
 }

@@ -19,10 +19,10 @@ pub const EXCHANGE: &str = "/exchange";
 
 const INIT: &str = include_str!("guest-init.sh");
 const MACHINE: &str = "-accel tcg,thread=multi -cpu Nehalem -nodefaults -nic none -display none -no-reboot \
-    -m 4G -smp 8,sockets=2,cores=2,threads=2 \
+    -m 4G -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
+const EIGHT_CPUS: &str = "-smp 8,sockets=2,cores=2,threads=2 \
     -object memory-backend-ram,id=m0,size=2G -object memory-backend-ram,id=m1,size=2G \
-    -numa node,cpus=0-3,memdev=m0 -numa node,cpus=4-7,memdev=m1 \
-    -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
+    -numa node,cpus=0-3,memdev=m0 -numa node,cpus=4-7,memdev=m1";
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 quiet loglevel=4 panic=-1 softlockup_panic=1 mitigations=off tsc=nowatchdog";
 /// A guest that gives no sign of life for this long is frozen, or has said its last words.
@@ -49,10 +49,19 @@ pub struct Guest<'a> {
 impl Guest<'_> {
     /// Runs `script` with bash as root, and fails unless that succeeds.
     pub fn run(&self, script: &str) -> Result<()> {
+        self.run_on(EIGHT_CPUS, script)
+    }
+
+    /// The same on four plain cores, which take less of the host.
+    pub fn run_on_four_cores(&self, script: &str) -> Result<()> {
+        self.run_on("-smp 4,sockets=1,cores=4", script)
+    }
+
+    fn run_on(&self, cpus: &str, script: &str) -> Result<()> {
         let shell = shell()?;
         let given = shell.read_dir(self.exchange)?;
         for _ in 1..BOOTS {
-            match self.boot(script) {
+            match self.boot(cpus, script) {
                 Err(error) if MACHINE_FAULTS.iter().any(|it| error.to_string().contains(it)) => {
                     eprintln!("Booting again, since the guest's kernel stopped: {error}");
                     let left = shell.read_dir(self.exchange)?.into_iter();
@@ -62,7 +71,7 @@ impl Guest<'_> {
                 result => return result,
             }
         }
-        self.boot(script)
+        self.boot(cpus, script)
     }
 
     /// Waits for QEMU, and says whether it ended by itself.
@@ -81,7 +90,7 @@ impl Guest<'_> {
         Ok(true)
     }
 
-    fn boot(&self, script: &str) -> Result<()> {
+    fn boot(&self, cpus: &str, script: &str) -> Result<()> {
         let kernel = self.kernel.directory()?;
         ensure!(
             kernel.join("vmlinuz").exists(),
@@ -120,7 +129,7 @@ impl Guest<'_> {
 
         let (mut qemu, limit) =
             (Command::new("qemu-system-x86_64"), self.limit.unwrap_or_default().as_secs());
-        qemu.args(MACHINE.split_whitespace());
+        qemu.args(MACHINE.split_whitespace()).args(cpus.split_whitespace());
         let exchange = self.exchange.display().to_string().replace(',', ",,");
         qemu.args([
             "-virtfs",

@@ -1,6 +1,7 @@
 //! `cargo xtask`: set-up, the demo, tests, guests and benchmarks.
 
 mod bench;
+mod chaos;
 mod checks;
 
 use anyhow::Result;
@@ -38,6 +39,8 @@ enum Task {
         #[arg(trailing_var_arg = true)]
         command: Vec<String>,
     },
+    /// Stop, freeze and kill the agent at random in a guest, and check that nothing comes to harm
+    Chaos(chaos::Options),
     /// Build a .deb, an .rpm and a tarball in target/dist
     Dist,
     /// Measure what Ballast costs and how right it is
@@ -51,6 +54,7 @@ fn main() -> Result<()> {
         Task::Demo => demo(&shell),
         Task::Test { filters, long } => checks::all(&shell, &filters, long),
         Task::Vm { kernel, command } => vm(&shell, kernel, &command),
+        Task::Chaos(options) => chaos::run(&shell, &options),
         Task::Dist => dist(&shell),
         Task::Bench(options) => bench::run(&shell, &options),
     }
