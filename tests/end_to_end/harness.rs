@@ -148,10 +148,15 @@ pub(crate) fn site_without_agent(config: &str) -> (Site, Scratch) {
 
 /// A prefix that runs a command as a user without privilege, with a copy of Ballast on its PATH.
 pub(crate) fn as_nobody(scratch: &Scratch) -> String {
+    as_user(scratch, NOBODY)
+}
+
+/// The same, for the user and the group with this id.
+pub(crate) fn as_user(scratch: &Scratch, uid: u32) -> String {
     scratch.succeed(&format!("cp -n {} .", quoted(&BALLAST)));
     let here = scratch.path().display();
     format!(
-        "setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups env HOME={here} PATH={here}:/usr/bin"
+        "setpriv --reuid {uid} --regid {uid} --clear-groups env HOME={here} PATH={here}:/usr/bin"
     )
 }
 
