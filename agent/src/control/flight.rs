@@ -1,7 +1,7 @@
 //! One world that is steered: when its lending begins, begins anew and ends.
 
 use super::{
-    journal::View,
+    journal::{self, View},
     lending::{Means, Session, in_kernel, rivals::Crowded, terms},
     order::Rank,
     reading::Reading,
@@ -17,6 +17,7 @@ use crate::{
     lock,
     record::{Lending, Steering},
 };
+use anyhow::Error;
 use ballast_common::{
     order::Scheduler,
     units::{Nanos, Pid},
@@ -29,6 +30,8 @@ use std::{
 
 /// When one rank ends, the others are likely about to.
 const AFTER_A_LOSS: Nanos = Nanos::millis(500);
+/// A journal that was full or locked is tried again after this long.
+const AFTER_A_HINDRANCE: Nanos = Nanos::millis(2000);
 const MAX_NOTES: usize = 4;
 
 /// A world's ranks on this node, in order, and what is asked for them.
@@ -167,21 +170,30 @@ impl Flight {
                         );
                     }
                 }
-                Err(error) => self.note(ranks, format!("nothing was lent: {error:#}")),
+                Err(error) => return self.fail(means, view, ranks, "nothing was lent", &error),
             }
             self.occasion = Some(self.occasion(means, view, ranks));
         }
         if let Some(Err(error)) = self.session.as_mut().map(|session| session.step(means, readings))
         {
             self.end_session(means);
-            if error.is::<Crowded>() {
-                self.note(ranks, format!("lending paused, since {error}"));
-                self.resumes = kernel::now() + Crowded::PAUSE;
-            } else {
-                self.note(ranks, format!("lending was given up: {error:#}"));
-                self.occasion = Some(self.occasion(means, view, ranks));
-            }
+            self.fail(means, view, ranks, "lending was given up", &error);
         }
+    }
+
+    /// Pauses if the cause of `error` may pass, and else does nothing more on this occasion.
+    fn fail(&mut self, means: &Means, view: &mut View, ranks: &[Rank], what: &str, error: &Error) {
+        let pause = if error.is::<Crowded>() {
+            terms::disband(means, ranks).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            Crowded::PAUSE
+        } else if journal::is_passing(error) {
+            AFTER_A_HINDRANCE
+        } else {
+            self.occasion = Some(self.occasion(means, view, ranks));
+            return self.note(ranks, format!("{what}: {error:#}"));
+        };
+        self.note(ranks, format!("lending paused, since {error:#}"));
+        self.resumes = kernel::now() + pause;
     }
 
     /// A borrower stays with the lender that has it.

@@ -58,26 +58,15 @@ pub fn summon(journal: &Journal) -> Result<()> {
 }
 
 /// Ends the loans of engines that have died, and tends the table. Says whether anything is left in it.
-fn tidy(journal: &Journal, steward: &mut Steward, afresh: bool) -> Result<bool> {
-    for pid in steward.pids() {
-        let loan = steward.state.dossiers.get(&pid).and_then(|it| it.loan.as_ref());
-        // A frozen engine's loans stay on file, since it may wake in the midst of a change.
-        if let Some(engine) = loan.map(|it| it.engine).filter(|it| Target::is_gone(*it)) {
-            steward.end_loan(pid, engine);
-            drop(fs::remove_file(journal.pulse(engine)));
-        }
-    }
+fn tidy(steward: &mut Steward, afresh: bool) -> Result<bool> {
+    steward.end_orphaned_loans();
     steward.tend(afresh)
 }
 
 /// Does the guard's work once, for a service manager that has killed both the agent and its guard.
 pub fn sweep(root: &Path) -> Result<()> {
     let journal = Journal::at(root)?;
-    if journal.exists() {
-        tidy(&journal, &mut Steward::open(&journal)?, false).map(drop)
-    } else {
-        Ok(())
-    }
+    if journal.exists() { tidy(&mut Steward::open(&journal)?, false).map(drop) } else { Ok(()) }
 }
 
 struct Guard {
@@ -172,7 +161,7 @@ impl Guard {
         let (any_left, cost) = kernel::cost_of(|| {
             // The kernel rewrites masks when a CPU goes, and does not put them back.
             let before = std::mem::replace(&mut self.hotplug, cgroup::hotplug_mark());
-            tidy(&self.journal, &mut steward, before != self.hotplug)
+            tidy(&mut steward, before != self.hotplug)
         });
         self.next_tending = start + cost.scaled(REST);
         let any_left = any_left?;

@@ -10,14 +10,14 @@ use super::{
     target::{ProcessId, Target},
 };
 use crate::{discover::launcher::digest, make_directory, private_directory};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use ballast_common::units::Pid;
 use nix::unistd::Uid;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    io::{ErrorKind, Write},
+    io::{self, ErrorKind, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     thread,
@@ -81,6 +81,12 @@ impl View {
     }
 }
 
+/// Whether `error` is that a journal was full or locked, which may pass.
+pub fn is_passing(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(kind, Some(ErrorKind::StorageFull | ErrorKind::TimedOut))
+}
+
 impl Journal {
     /// This user's journal, on a node whose agent listens at `socket` or would.
     pub fn beside(socket: &Path) -> Result<Self> {
@@ -128,7 +134,11 @@ impl Journal {
                 None => thread::sleep(Duration::from_micros(100) + start.elapsed() / 16),
             }
         }
-        bail!("another Ballast process has kept {} locked: is it stopped?", self.root.display())
+        let text = format!(
+            "another Ballast process has kept {} locked: is it stopped?",
+            self.root.display()
+        );
+        Err(io::Error::new(ErrorKind::TimedOut, text).into())
     }
 
     /// The guard's post, if it is vacant.
@@ -152,8 +162,13 @@ impl Journal {
                 bytes => bytes?,
             };
             private_directory(&self.root)?;
-            let Versioned::<State> { version, state } = serde_json::from_slice(&bytes)?;
+            let read = serde_json::from_slice::<Versioned<State>>(&bytes);
+            let version = match &read {
+                Ok(whole) => whole.version,
+                Err(_) => serde_json::from_slice::<Versioned<IgnoredAny>>(&bytes)?.version,
+            };
             ensure!(version == VERSION, "it is of version {version}, and not {VERSION}");
+            let state = read?.state;
             ensure!(state.table.tenants.keys().eq(state.dossiers.keys()), "it is damaged");
             Ok(state)
         };

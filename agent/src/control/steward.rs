@@ -228,6 +228,17 @@ impl<'a> Steward<'a> {
         self.commit(None)
     }
 
+    /// Undoes the loans of engines that have died. A frozen engine's stay on file, since it may wake
+    /// in the midst of a change.
+    pub fn end_orphaned_loans(&mut self) {
+        let loans = self.state.dossiers.values().filter_map(|it| it.loan.as_ref());
+        let engines = loans.map(|loan| loan.engine).unique().collect_vec();
+        for engine in engines.into_iter().filter(|it| Target::is_gone(*it)) {
+            self.pids().into_iter().for_each(|pid| self.end_loan(pid, engine));
+            drop(std::fs::remove_file(self.journal.pulse(engine)));
+        }
+    }
+
     /// Follows what has happened to every process: its end, a change of its cpuset, a CPU that
     /// has gone or come, and threads that have strayed. Says whether any process is left.
     /// `afresh` sets every mask again.
@@ -269,10 +280,17 @@ impl<'a> Steward<'a> {
         }
         if let Some((dossier, tenant)) = self.entry(pid) {
             (dossier.loan, tenant.lent) = (None, None);
-            // One that will lend again keeps its room, which does no harm.
-            let room = dossier.room.take_if(|_| dossier.lends != Some(true));
-            room.iter().zip(self.target(pid)).for_each(|(room, target)| room.leave(&target));
-            self.vacate(room);
+            // One that will lend again keeps its room, since entering one takes milliseconds.
+            if dossier.lends != Some(true) {
+                self.leave_room(pid);
+            }
         }
+    }
+
+    /// Puts a process back in its session's scheduling group, if it was given another.
+    pub fn leave_room(&mut self, pid: Pid) {
+        let room = self.entry(pid).and_then(|(dossier, _)| dossier.room.take());
+        room.iter().zip(self.target(pid)).for_each(|(room, target)| room.leave(&target));
+        self.vacate(room);
     }
 }

@@ -110,6 +110,8 @@ impl Session {
         reign: Option<Arc<Reign>>,
     ) -> Result<(Self, Option<Error>)> {
         let (topology, mut steward) = (Topology::of_this_node()?, Steward::open(&means.journal)?);
+        // The guard may have yet to get to those of the last agent.
+        steward.end_orphaned_loans();
         let root = asker.filter(|_| means.desks.is_some()).and_then(|it| steward.target(it.pid));
         let family: HashSet<_> =
             root.iter().flat_map(|it| it.family(|_| true)).map(|it| it.id).chain(asker).collect();

@@ -9,9 +9,10 @@ use ballast_common::units::{Cpu, Nanos};
 use procfs::{CurrentSI, KernelStats, process::Process};
 use std::fmt;
 
-/// The kernel counts in ticks, so a shorter time would tell little.
+/// The kernel counts in ticks, so a share of a shorter time would tell little.
 const PERIOD: Nanos = Nanos::millis(400);
-/// Other work that takes more of the CPUs than this ends the lending.
+const LOOK: Nanos = Nanos::millis(60);
+/// Other work that takes more than this of the CPUs' time in a period ends the lending, as soon as it has.
 const TOLERANCE: f64 = 0.25;
 
 /// The error of a world whose CPUs other work takes.
@@ -31,9 +32,12 @@ impl fmt::Display for Crowded {
 
 impl std::error::Error for Crowded {}
 
-/// When it last looked, and how much more the CPUs had run by then than the ranks and this process.
 #[derive(Default)]
-pub(super) struct Rivals(Option<(Nanos, i64)>);
+pub(super) struct Rivals {
+    /// When the period began, and how much more the CPUs had run by then than the ranks and this process.
+    start: Option<(Nanos, i64)>,
+    looked: Nanos,
+}
 
 fn surplus_ticks(members: &[Member], cpus: &CpuSet) -> Option<i64> {
     let online =
@@ -49,19 +53,21 @@ fn surplus_ticks(members: &[Member], cpus: &CpuSet) -> Option<i64> {
 }
 
 impl Rivals {
-    /// Fails if other work has taken too much since the last look.
+    /// Fails if other work has taken too much in this period.
     pub(super) fn check(&mut self, members: &[Member]) -> Result<(), Crowded> {
         let now = kernel::now();
-        if self.0.is_some_and(|(then, _)| now - then < PERIOD) {
+        if now - self.looked < LOOK {
             return Ok(());
         }
+        self.looked = now;
         let cpus: CpuSet = members.iter().map(|it| &it.holding.own).collect();
-        let before =
-            std::mem::replace(&mut self.0, surplus_ticks(members, &cpus).map(|it| (now, it)));
-        let is_crowded = before.zip(self.0).is_some_and(|((then, before), (_, after))| {
-            let taken = (after - before) as f64 / procfs::ticks_per_second() as f64;
-            taken > TOLERANCE * (now - then).seconds() * cpus.len() as f64
-        });
-        if is_crowded { Err(Crowded) } else { Ok(()) }
+        let Some(surplus) = surplus_ticks(members, &cpus) else { return Ok(()) };
+        let (then, before) = *self.start.get_or_insert((now, surplus));
+        if now - then >= PERIOD {
+            self.start = Some((now, surplus));
+        }
+        let taken = (surplus - before) as f64 / procfs::ticks_per_second() as f64;
+        let allowed = TOLERANCE * (now - then).max(PERIOD).seconds() * cpus.len() as f64;
+        if taken > allowed { Err(Crowded) } else { Ok(()) }
     }
 }

@@ -61,7 +61,7 @@ impl Stock {
         mut borrower: Option<&mut Borrower>,
     ) -> Result<()> {
         let spins = members.iter().any(|it| !it.holding.owner.yields);
-        if spins && self.is_out && self.ushers.is_some() && borrower.is_none() {
+        if spins && self.has_moved && borrower.is_none() {
             self.rivals.check(members)?;
         } else {
             self.rivals = Rivals::default();

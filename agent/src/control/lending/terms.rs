@@ -134,6 +134,16 @@ pub fn enrol(means: &Means, ranks: &[&Rank], help: Help) -> Result<()> {
     Ok(())
 }
 
+/// Takes `ranks` out of their room. Against other work a room weighs as much as one session, where
+/// each rank may have had its own, and it carries the debt that its lowered threads ran up.
+pub fn disband(means: &Means, ranks: &[Rank]) -> Result<()> {
+    let mut steward = Steward::open(&means.journal)?;
+    for rank in ranks {
+        steward.leave_room(rank.identity.pid);
+    }
+    steward.commit(None)
+}
+
 /// Sees that `ranks` can give way to one another on the stock scheduler, once the lever is pulled.
 fn unite(steward: &mut Steward, ranks: &[Rank], yields: bool) -> Result<Option<Lever>> {
     const APART: &str = "its ranks cannot give way to one another";
