@@ -128,6 +128,8 @@ fn clients_that_misbehave_are_cut_off_and_others_are_served() {
         reply(connect(), b"\0\0\0\x1a{\"protocol\":9,\"request\":0}")
             .contains("use the same version")
     );
+    let unknown = reply(connect(), b"\0\0\0\x1c{\"protocol\":1,\"request\":\"x\"}");
+    assert!(unknown.contains("does not know this request: use the same version"), "{unknown}");
 
     let mut silent: Vec<_> = (0..32).map(|_| connect()).collect();
     assert!(reply(connect(), b"").contains("busy"));

@@ -1,6 +1,5 @@
 # shellcheck shell=bash
-# In a guest: boots systemd in a pid namespace, where the package's unit starts the agent, and runs
-# ann's jobs from a service of their own.
+# In a guest: the package's unit starts the agent, and ann's jobs run from a service of their own.
 if [ "${1-}" = --jobs ]; then
     systemctl is-enabled ballast && systemctl is-active ballast
     printf 'probes = ["ann"]\nsteering = ["ann"]\n' >>/etc/ballast/agent.toml
@@ -20,27 +19,4 @@ if [ "${1-}" = --jobs ]; then
     exit
 fi
 
-mount -t cgroup2 none /sys/fs/cgroup
-env | grep -E '^(OMP|HYDRA|UCX)' >/etc/jobs.env
-cat >/etc/systemd/system/jobs.service <<UNIT
-[Unit]
-Wants=ballast.service systemd-journald.service
-After=ballast.service
-DefaultDependencies=no
-SuccessAction=exit-force
-FailureAction=exit-force
-[Service]
-Type=oneshot
-AllowedCPUs=0-7
-EnvironmentFile=/etc/jobs.env
-WorkingDirectory=/exchange
-ExecStart=bash -ex systemd.sh --jobs
-ExecStopPost=journalctl --unit ballast --no-pager
-StandardOutput=file:/exchange/jobs.log
-UNIT
-# The rest of a boot is of no use here, and slow under emulation.
-mkdir /etc/systemd/system/ballast.service.d
-printf '[Unit]\nDefaultDependencies=no\n' >/etc/systemd/system/ballast.service.d/early.conf
-container="test" unshare --pid --fork --mount-proc /lib/systemd/systemd --unit=jobs.service || true
-cat jobs.log
-[ -e finished ]
+. ./boot-systemd.sh

@@ -20,6 +20,8 @@ use xtask::agent::{Owned, eventually};
 
 /// An agent is given this long to lend, if it is to.
 const CHANCE_TO_LEND: Duration = Duration::from_secs(8);
+/// Some agents live long enough for a short job to end, and for a checkpoint.
+const LONG_LIFE: Duration = Duration::from_secs(6);
 
 #[derive(Default)]
 struct Tally {
@@ -142,7 +144,7 @@ impl Storm {
             _ => {
                 let list = ballast("mask list").unwrap_or_default();
                 let Some(job) = list.split(' ').find(|it| it.starts_with("mpi-")) else { return };
-                self.is_lending_off ^= true;
+                self.is_lending_off = !self.is_lending_off && choice == 3;
                 (format!("lend {} {job}", if self.is_lending_off { "off" } else { "on" }), None)
             }
         };
@@ -168,8 +170,8 @@ impl Storm {
     /// Something that needs no agent.
     fn stir(&mut self, dice: &mut Dice) -> Result<()> {
         let kind = dice.pick(&[Kind::Lender, Kind::Borrower, Kind::Borrower]);
-        match dice.below(16) {
-            0..=4 => self.start(Kind::Passer, dice)?,
+        match dice.below(18) {
+            0..=2 => self.start(Kind::Passer, dice)?,
             5..=9 => self.give_order(dice),
             10 | 11 => self.job(kind).map_or(Ok(()), Job::end)?,
             12 => self.job(kind).into_iter().for_each(Job::kill),
@@ -199,12 +201,16 @@ impl Storm {
         if dice.one_in(12) {
             self.start(Kind::Borrower, dice)?;
         }
+        self.start(Kind::Passer, dice)?;
         self.stir(dice)?;
         let start = Instant::now();
         let is_due =
             self.job(Kind::Lender).is_some_and(|job| !job.is_ending) && !self.is_lending_off;
         while is_due && self.loan().is_none() && start.elapsed() < CHANCE_TO_LEND {
             thread::sleep(Duration::from_millis(200));
+        }
+        if start.elapsed() >= CHANCE_TO_LEND {
+            println!("nothing is lent yet");
         }
         if dice.one_in(5) {
             println!("the agent freezes, with {:?}", self.loan());
@@ -220,7 +226,8 @@ impl Storm {
         let is_rude = dice.one_in(3);
         self.tally.rude_clients += u32::from(is_rude);
         let loiterers = if is_rude { mischief::misbehave(dice)? } else { Vec::new() };
-        dice.pause(Duration::from_secs(1));
+        let longest = dice.pick(&[Duration::from_secs(1), Duration::from_secs(1), LONG_LIFE]);
+        dice.pause(longest);
         Ok(loiterers)
     }
 
