@@ -49,4 +49,5 @@ becomes 1 grep -c 'waiting for the agent' lent.log
 systemctl start ballast
 wait $lender
 ballast report "$(ballast jobs | awk '/steady/ { print $1 }')" -o stored.json
+is 0 eval "journalctl --unit ballast | grep -c -e SIGKILL -e Failed"
 touch finished
