@@ -94,10 +94,10 @@ fn the_agent_reads_and_writes_no_file_for_them() {
 #[test]
 fn one_who_floods_the_agent_fills_neither_its_log_nor_the_others_turn() {
     let (site, _scratch) = with_two_users(
-        r#"long=$(printf 'x%.0s' $(seq 15000))
+        r"long=$(printf 'x%.0s' $(seq 15000))
         for client in $(seq 40); do ann ballast lend on $long 2>/dev/null & done
         bob ballast run -o his.json -- ./steps 5 10000
-        wait"#,
+        wait",
     );
     let log = site.log();
     assert_eq!(log.matches("uid=1 permission=Steering").count(), 40);
