@@ -17,7 +17,7 @@ use xtask::{
 
 const MIB: f64 = 1024.0 * 1024.0;
 
-fn new_site(bench: &Bench, name: &str) -> Result<Site> {
+pub(super) fn new_site(bench: &Bench, name: &str) -> Result<Site> {
     Site::new(&bench.ballast, &bench.shell.create_dir(name)?)
 }
 

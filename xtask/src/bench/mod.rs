@@ -5,6 +5,7 @@
 
 mod accuracy;
 mod agent;
+mod commands;
 mod cost;
 mod eight;
 mod graphs;
@@ -72,6 +73,7 @@ enum Group {
     Cooperative,
     Io,
     OpenMp,
+    Commands,
     Graphs,
     Malleable,
 }
@@ -224,6 +226,7 @@ pub(crate) fn run(shell: &Shell, options: &Options) -> Result<()> {
             Group::Cooperative => library::skew(&bench),
             Group::Io => modules::io(&bench),
             Group::OpenMp => modules::open_mp(&bench),
+            Group::Commands => commands::all(&bench),
             Group::Graphs => graphs::all(&bench),
             Group::Malleable => malleable::all(&bench),
             Group::SchedExt => eight::sched_ext(&bench),
