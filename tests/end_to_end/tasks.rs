@@ -1,7 +1,7 @@
 //! `ballast tasks`: simulating, running, serving and wrapping.
 
 use crate::{
-    harness::{NOBODY, Scratch, input, items, number},
+    harness::{NOBODY, Scratch, input, items, number, program},
     pages::{HOSTILE, assert_says, dom_of},
 };
 use serde_json::{Value, json};
@@ -263,6 +263,26 @@ run = "touch later; exec sleep 1003"
         [&job["state"], &job["stays"][0]["resource"], &job["stays"][1]["resource"]],
         ["interrupted", "near", "far"]
     );
+}
+
+#[test]
+fn a_job_within_a_task_can_be_placed_on_the_tasks_cpus() {
+    let scratch = Scratch::new();
+    let job = format!(
+        "{} -np 2 {} 20 10000",
+        Mpi::OpenMpi.tool("mpirun"),
+        program(Mpi::OpenMpi, "steps.c", "")
+    );
+    let run = format!(
+        "until ballast mask list | grep -q affinity; do sleep 0.02; done; ballast run --place spread -o job.json -- {job}"
+    );
+    write(
+        &scratch,
+        &[("g.toml", &format!("[[task]]\nname = 'a'\ncpus = 2\nrun = {}", json!(run)))],
+    );
+    scratch.check("ballast tasks run g.toml --cpus 0-1");
+    let ranks = &scratch.json("job.json")["worlds"][0]["ranks"];
+    assert_eq!([&ranks[0]["steering"]["cpus"], &ranks[1]["steering"]["cpus"]], ["0", "1"]);
 }
 
 #[test]

@@ -60,6 +60,7 @@ pub(super) struct RunArgs {
 }
 
 pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
+    crate::tasks::live::remote::delegate();
     let caller = Caller::find()?;
     let file = args.output.open(caller.as_ref())?;
     let mut command = Command::new(&args.command[0]);

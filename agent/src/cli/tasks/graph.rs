@@ -125,6 +125,7 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     );
     let launcher = shlex::split(args.launcher.as_deref().unwrap_or_default())
         .context("--launcher has an open quote")?;
+    live::remote::delegate();
     let own = sched::affinity(Pid(0))?;
     let (machine, mut profile) =
         (args.graph.machine(Some(own.clone()), &launcher)?, args.graph.profile(&args.file)?);

@@ -119,7 +119,7 @@ impl Runner<'_> {
                 None
             };
             let more = [
-                ("BALLAST_TASK", name.clone()),
+                (remote::TASK_VARIABLE, name.clone()),
                 ("BALLAST_RESOURCE", site.clone()),
                 (remote::VARIABLE, std::process::id().to_string()),
             ];
@@ -133,7 +133,7 @@ impl Runner<'_> {
             name,
             &format!("{} on {site}{place}", if is_new { "starts" } else { "goes on" }),
         );
-        if let Some(it) = own {
+        if let Some(it) = own.filter(|_| !process.delegates) {
             self.deeds.claim(now, process.pid, it);
         }
         for it in &units {

@@ -23,6 +23,8 @@ pub(super) struct Process {
     cpus: CpuSet,
     /// Its resource and its units there, while it is running.
     pub(super) units: Option<(usize, Vec<u32>)>,
+    /// Whether a `ballast` within it deals with the ownership table.
+    pub(super) delegates: bool,
     born: Nanos,
     next_look: Nanos,
 }
@@ -41,7 +43,14 @@ impl Process {
         );
         child.env("BALLAST_CPUS", cpus.to_string()).envs(more).envs(&command.env);
         let pid = host::spawn(&mut child, Some(cpus.clone()))?;
-        Ok(Self { pid, cpus, units: None, born: now, next_look: now + FIRST_LOOK })
+        Ok(Self {
+            pid,
+            cpus,
+            units: None,
+            delegates: false,
+            born: now,
+            next_look: now + FIRST_LOOK,
+        })
     }
 
     /// Brings every thread onto its CPUs. One that was pinned keeps its position in `old`.

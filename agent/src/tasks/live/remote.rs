@@ -7,7 +7,7 @@ use itertools::Itertools;
 use nix::unistd::Uid;
 use serde::{Deserialize, Serialize};
 use std::{
-    fs,
+    env, fs,
     io::{BufRead, BufReader, ErrorKind, Write},
     os::unix::net::UnixStream,
     path::PathBuf,
@@ -15,6 +15,8 @@ use std::{
 
 /// Tells a task which run it is part of.
 pub(crate) const VARIABLE: &str = "BALLAST_TASKS";
+/// Tells it its name.
+pub(super) const TASK_VARIABLE: &str = "BALLAST_TASK";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Wish {
@@ -23,6 +25,8 @@ pub(crate) enum Wish {
     Move(String),
     /// With no size, the pool chooses again.
     Resize(Option<u32>),
+    /// The task's own processes are to own its CPUs, and not its first.
+    Delegate,
 }
 
 /// A task's name, and what is to happen to it.
@@ -36,6 +40,17 @@ fn directory() -> Result<PathBuf> {
 
 pub(super) fn listen() -> Result<Socket> {
     Socket::bind(&directory()?.join(std::process::id().to_string()))
+}
+
+/// Within a task, frees its CPUs for the job that is about to start on them.
+pub(crate) fn delegate() {
+    let run = env::var(VARIABLE).ok().and_then(|it| it.parse().ok());
+    if let Some((run, task)) = run.zip(env::var(TASK_VARIABLE).ok()) {
+        drop(
+            ask(Some(run), &task, &Wish::Delegate)
+                .inspect_err(|error| tracing::debug!("{error:#}")),
+        );
+    }
 }
 
 /// Asks the `run` with that process id, or the user's only one, and waits until it is done.

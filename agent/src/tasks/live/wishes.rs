@@ -67,6 +67,12 @@ impl Runner<'_> {
             Wish::Suspend => self.interrupt(now, id).map(|()| self.conductor.hold(id, true))?,
             Wish::Resume => self.conductor.hold(id, false),
             Wish::Move(resource) => self.relocate(now, id, resource)?,
+            Wish::Delegate => {
+                let process = self.processes.get_mut(&id).context("it has not started")?;
+                process.delegates = true;
+                self.deeds.give_up(process.pid);
+                self.deeds.settle();
+            }
             Wish::Resize(_) => bail!("only a task with a `lib` can be resized"),
         }
         Ok(())
