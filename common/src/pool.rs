@@ -92,16 +92,18 @@ pub enum ToRank {
     Quit,
 }
 
-/// What a leader is told. Coupled tasks must resize in the same call of `dtg_task_adapt`, or one
-/// would wait there for another that waits for its data. So they first agree on a call.
+/// What a leader is told. A resize begins with the leaders waiting in `dtg_task_adapt`, so that no
+/// rank is set aside for a task that is busy. Coupled tasks must wait in the same call, or one would
+/// wait there for another that waits for its data. So they first agree on a call. Each attempt has a
+/// number, its round.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Lead {
     /// The task's parallel efficiency of late.
     Efficiency(f64),
     /// Say which call this is, and wait in the next for more.
-    Prepare,
-    /// Go on to this call, say so, and wait there.
-    Meet(u64),
+    Prepare(u32),
+    /// Go on to the call of the second number at least, say so, and wait there.
+    Meet(u32, u64),
     /// There will be no resize.
     Cancel,
     /// Resize now.
@@ -139,13 +141,11 @@ pub enum FromRank {
     Pace(Times),
     /// `dtg_task_set_col` was called.
     Hint(String, String),
-    /// A leader has had [`Lead::Prepare`] in this call.
-    Prepared(u64),
-    /// A leader waits in the call that was agreed on.
-    Met,
-    /// A leader has begun to resize, so those who are to join can come.
-    Resizing,
-    /// A leader has done so. The resize took so long, without the callbacks.
+    /// A leader has had [`Lead::Prepare`] of this round, in this call.
+    Prepared(u32, u64),
+    /// A leader waits in the call that was agreed on in this round.
+    Met(u32),
+    /// A leader has resized. From its wait on, that took so long, without the callbacks.
     Resized(Nanos),
     /// It is parked again.
     Left(Times),

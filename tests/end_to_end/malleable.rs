@@ -193,6 +193,7 @@ fn a_graph_that_cannot_run_is_refused_by_name_before_anything_starts() {
 fn a_task_that_fails_in_any_way_ends_the_run_with_its_name() {
     let ways = [
         ("return", "task_func returned 7"),
+        ("early", "it has returned from its function"),
         ("crash", "it crashed"),
         ("exit", "it crashed, exited"),
         ("abort", "it called MPI_Abort with code 9"),

@@ -164,6 +164,7 @@ at = 0.1
     );
     scratch.check(
         "refuses 'g.toml:8: task \"left\" has no profile' ballast tasks simulate work/g.toml
+        refuses 'would be overwritten' ballast tasks run work/g.toml --events work/./g.toml
         BALLAST_POWERCAP=zones ballast tasks run work/g.toml --cpus 0-1 -o first.json --events log 2>progress
         ballast tasks simulate work/g.toml --cpus 0-1 -o simulated.json
         BALLAST_POWERCAP=none ballast tasks run work/g.toml --cpus 0-1 -o second.html
@@ -234,7 +235,7 @@ cpus = "1"
 [[task]]
 name = "job"
 on = "near"
-run = "echo $$ >job; (setsid sleep 1001 &); trap '' TERM; {} -np 2 --oversubscribe --bind-to core:overload-allowed sleep 1002"
+run = "echo $$ >job; mkfifo pipe; (setsid cat pipe &); trap '' TERM; {} -np 2 --oversubscribe --bind-to core:overload-allowed sleep 1002"
 [[task]]
 name = "later"
 on = "near"
@@ -245,7 +246,7 @@ run = "touch later; exec sleep 1003"
     write(&scratch, &[("g.toml", &graph)]);
     scratch.check(
         r#"ballast tasks run g.toml -o report.json & run=$!
-        all() { for pid in $(pgrep -xf 'sleep 100[12]'); do $1 $pid; done | xargs; }
+        all() { for pid in $(pgrep -xf 'sleep 1002|cat pipe'); do $1 $pid; done | xargs; }
         state() { ps -o state= -p $1; }
         owned() { ballast mask list | awk -v pid=$(cat job) '$1 == pid { print $5 }'; }
         becomes '0 0 0' all masks; becomes 0 owned; [ ! -e later ]
@@ -254,8 +255,9 @@ run = "touch later; exec sleep 1003"
         ballast tasks move job far; is 'T T T' all state
         ballast tasks resume job; becomes 'S S S' all state; is '1 1 1' all masks; becomes 1 owned
         ballast tasks suspend later
+        kill -TSTP $run; becomes 'T T T' all state; becomes T state $run; kill -CONT $run; becomes 'S S S' all state
         kill -TERM $run; wait $run || is 143 echo $?
-        is '' pgrep --runstates D,R,S,T -f 'sleep 100|mpirun'; refuses 'is running here' ballast tasks resume job --run $run"#,
+        is '' pgrep --runstates D,R,S,T -f 'sleep 100|mpirun|cat pipe'; refuses 'is running here' ballast tasks resume job --run $run"#,
     );
     let report = scratch.json("report.json");
     let job = task(&report, "job");
@@ -349,7 +351,7 @@ fn wrap_joins_programs_and_one_that_vanishes_takes_only_its_dependants() {
         &[
             (
                 "tasks.def",
-                &json!({ "good": definition("honest"), "bad": definition("vanishing") })
+                &json!({ "good": definition("honest"), "bad": definition("vanishing"), "hasty": definition("hasty") })
                     .to_string(),
             ),
             ("chain", &json!([entry("good", 0, &[]), entry("good", 1, &[0])]).to_string()),
@@ -358,7 +360,8 @@ fn wrap_joins_programs_and_one_that_vanishes_takes_only_its_dependants() {
                 &json!([entry("bad", 0, &[]), entry("good", 1, &[0]), entry("good", 2, &[])])
                     .to_string(),
             ),
-            ("unknown", &json!([entry("other", 0, &[])]).to_string()),
+            ("hurried", &json!([entry("good", 0, &[]), entry("hasty", 1, &[0])]).to_string()),
+("unknown", &json!([entry("other", 0, &[])]).to_string()),
         ],
     );
     scratch.check(&format!(
@@ -368,6 +371,7 @@ fn wrap_joins_programs_and_one_that_vanishes_takes_only_its_dependants() {
         is $'IntelXeon 0 5\nNvidiaTesla 5 10\nfinished' cat out_1.out; is 2 grep -c WRAPAPP wrap.log
         refuses 'program 0 (bad)' ballast tasks wrap broken
         is $'TASK_ABORT\nQUIT' cat out_1.out; is finished tail -n1 out_2.out
+        SCHED_EVENTLOG=log refuses 'not told to start' ballast tasks wrap hurried; is finished tail -n1 out_0.out
         refuses 'unknown:1: program "other": tasks.def does not define it' ballast tasks wrap unknown
         stop; refuses 'no server answers' ballast tasks wrap chain"#,
         serving()
@@ -375,7 +379,7 @@ fn wrap_joins_programs_and_one_that_vanishes_takes_only_its_dependants() {
     let tasks = &scratch.json("report.json")["tasks"];
     assert_eq!(
         items(tasks).map(|it| &it["state"]).collect::<Vec<_>>(),
-        ["done", "done", "failed", "skipped", "done"]
+        ["done", "done", "failed", "skipped", "done", "done", "failed"]
     );
     assert!(number(&tasks[0]["stays"][1]["end_ns"]) <= number(&tasks[1]["stays"][0]["start_ns"]));
     assert_eq!(events(&scratch, "log", "NEWTASK")[1]["dep"], json!([0]));

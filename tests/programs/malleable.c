@@ -3,7 +3,7 @@
  *   sizes N...               asks for each size in turn, and waits for it
  *   until FILE               adapts until FILE exists; with `serial` after it, only rank 0 works
  *   work STEPS MS [sleep]    shares so many milliseconds of each step between its ranks
- *   fail HOW                 its last rank returns, crashes, exits, aborts or misuses MPI
+ *   fail HOW                 its last rank fails, returns early, crashes, exits, aborts or misuses MPI
  *   values                   prints what dtg_task_get_val gives
  *   cost                     times an idle dtg_task_adapt beside two broadcasts
  *
@@ -98,8 +98,10 @@ static int fail(dtg_task_t *task, const char *how) {
         if (!strcmp(how, "exit")) exit(0);
         if (!strcmp(how, "abort")) MPI_Abort(task->task_comm, 9);
         if (!strcmp(how, "misuse")) MPI_Send(NULL, 0, MPI_INT, 999, 0, task->task_comm);
-        return 7;
+        return strcmp(how, "early") ? 7 : 0;
     }
+    int term, resized;
+    if (!strcmp(how, "early")) dtg_task_adapt(task, &term, &resized);
     return MPI_Barrier(task->task_comm);
 }
 

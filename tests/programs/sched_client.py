@@ -27,7 +27,7 @@ def main() -> None:
     line.sendall(b"PROTOCOL=1\0")
     size = int(os.environ.get("SCHED_TASKSIZE", "2048"))
     resources = ["IntelXeon", "Elsewhere", "NvidiaTesla"]
-    task = {"name": name, "size": size, "checkpoints": CHECKPOINTS}
+    task = {"name": name, "size": size, "checkpoints": float(CHECKPOINTS)}
     send("TASKLIST", tasklist=[{**task, "resources": resources}])
     own, progress, target = -1, 0, None
     while True:
@@ -47,6 +47,8 @@ def main() -> None:
         kind = message["msg"]
         if kind == "TASKIDS":
             (own,) = message["taskids"]
+            if habit == "hasty":
+                send("TASK_STARTED", id=own)
         elif kind == "TASK_PROGRESS":
             send("PROGRESS", id=own, progress=progress)
         elif kind == "TASK_SUSPEND":

@@ -49,6 +49,10 @@ impl OutputArgs {
         self.output.is_some()
     }
 
+    pub(super) fn path(&self) -> Option<&Path> {
+        self.output.as_deref()
+    }
+
     /// The format of the file, or else of what is printed.
     pub(super) fn format(&self) -> Format {
         self.format.or(self.output.as_deref().map(Format::of_file)).unwrap_or(Format::Text)

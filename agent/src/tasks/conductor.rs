@@ -88,6 +88,7 @@ pub(crate) struct Conductor {
     arrival: Option<Nanos>,
     /// No review comes before then.
     calm_until: Nanos,
+    owes_search: bool,
     /// When all that is known will end, if the plan can tell.
     pub(crate) expected_end: Option<Nanos>,
 }
@@ -111,6 +112,7 @@ impl Conductor {
             is_guessing: false,
             arrival: None,
             calm_until: Nanos::ZERO,
+            owes_search: false,
             expected_end: None,
         }
     }
@@ -171,6 +173,15 @@ impl Conductor {
         } else {
             self.ready.remove(&id);
         }
+    }
+
+    /// A task that was to start has had to wait until now for its units.
+    pub(crate) fn delayed(&mut self, now: Nanos, id: TaskId) {
+        let Some(stint) = self.running.get_mut(&id) else { return };
+        let started = &mut self.history.fates[id].started;
+        *started = started.map(|it| if it == stint.start { now } else { it });
+        stint.start = now;
+        stint.pass(now, stint.from);
     }
 
     /// A running task has begun its work.
@@ -270,6 +281,9 @@ impl Conductor {
 
     /// Asks for a new plan if events have overtaken this one, and a task waits beside idle units.
     pub(crate) fn review(&mut self, now: Nanos) {
+        if self.owes_search && now >= self.calm_until {
+            self.need = Need::Plan;
+        }
         let is_late = |(id, stint): (&TaskId, &Stint)| stint.overrun(self.task(*id), now) > DRIFT;
         let could_start = |id: &TaskId| {
             let task = self.task(*id);
@@ -336,7 +350,10 @@ impl Conductor {
         }
         let Settings { algorithm, tuning, .. } = &self.settings;
         let is_guessing = self.open.iter().any(|it| self.task(*it).is_guess);
-        let hurry = self.need == Need::QuickPlan || is_guessing;
+        // In a rush of arrivals, the search waits for a calm moment.
+        let is_rushed = self.need == Need::Plan && now < self.calm_until && !is_guessing;
+        let hurry = self.need == Need::QuickPlan || is_guessing || is_rushed;
+        self.owes_search = is_rushed || self.owes_search && hurry;
         let may_stop = algorithm.variant.dynamic && !(hurry && algorithm.family == Family::Best);
         let problem = self.problem(now, may_stop);
         let plan = algorithm.plan(&problem, tuning, hurry);

@@ -6,12 +6,12 @@ use super::{
     model::{Resource, Task, TaskId},
     plan::{Family, Part, Plan, Problem},
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ballast_common::units::Nanos;
 use itertools::Itertools;
 use serde_json::{Value, json};
 use std::{
-    fs::File,
+    fs::{File, TryLockError},
     io::{self, BufWriter, Write},
     path::{Path, PathBuf},
 };
@@ -33,6 +33,16 @@ pub(crate) struct Log {
     schedules: usize,
 }
 
+/// Why a log cannot be written.
+#[derive(Debug)]
+pub(crate) struct InUse;
+
+impl std::fmt::Display for InUse {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("another log is being written there")
+    }
+}
+
 fn stamp(time: Nanos) -> String {
     format!("{}.{:09}", time.0 / 1_000_000_000, time.0 % 1_000_000_000)
 }
@@ -44,7 +54,15 @@ fn cannot_write(path: &Path) -> String {
 impl Log {
     pub(crate) fn add(&mut self, path: Option<&Path>, is_simulation: bool) -> Result<()> {
         let Some(path) = path else { return Ok(()) };
-        let file = BufWriter::new(File::create(path).with_context(|| cannot_write(path))?);
+        let open = || {
+            let file = File::options().append(true).create(true).open(path)?;
+            if file.metadata()?.is_file() && !path.starts_with("/dev") {
+                ensure!(!matches!(file.try_lock(), Err(TryLockError::WouldBlock)), InUse);
+                file.set_len(0)?;
+            }
+            Ok(file)
+        };
+        let file = BufWriter::new(open().with_context(|| cannot_write(path))?);
         self.sinks.push(Sink { path: path.into(), file, is_simulation, health: Ok(()) });
         Ok(())
     }

@@ -2,7 +2,7 @@
 //! outlive it.
 
 use crate::{
-    control::target::{HELPERS, Target},
+    control::target::Target,
     cpus::CpuSet,
     kernel::{self, child, ward},
 };
@@ -11,7 +11,7 @@ use ballast_common::units::{Nanos, Pid};
 use nix::sys::{
     prctl,
     resource::{Resource, getrlimit, setrlimit},
-    signal::{Signal, kill},
+    signal::{Signal, kill, raise},
 };
 use std::{
     collections::HashSet,
@@ -50,6 +50,7 @@ pub(crate) fn block_on<T>(work: impl AsyncFnOnce(Host) -> Result<T>) -> Result<T
         let ignored = procfs::process::Process::myself()?.status()?.sigign;
         let wanted = INTERRUPTS
             .into_iter()
+            .chain([Signal::SIGTSTP])
             .filter(|it| ignored >> (*it as u32 - 1) & 1 == 0)
             .chain([Signal::SIGCHLD]);
         let signals = wanted.map(|it| Ok((it, unix::signal(SignalKind::from_raw(it as i32))?)));
@@ -83,10 +84,25 @@ impl Host {
             });
             match tokio::time::timeout(wait, signal).await {
                 Ok(Signal::SIGCHLD) => {}
+                Ok(Signal::SIGTSTP) => self.pause(),
                 Ok(signal) => return Occasion::Interrupt(signal),
                 Err(_) => return Occasion::Alarm,
             }
         }
+    }
+
+    /// Stops with every child, and with the clock, until it is continued.
+    fn pause(&mut self) {
+        let is_running = |it: &Target| {
+            procfs::process::Process::new(it.id.pid.raw())
+                .and_then(|it| it.stat())
+                .is_ok_and(|it| it.state != 'T')
+        };
+        let (start, stopped) =
+            (kernel::now(), stop(|| descendants().into_iter().filter(is_running).collect()));
+        let _ = raise(Signal::SIGSTOP);
+        stopped.iter().rev().for_each(|it| signal(it, Signal::SIGCONT));
+        self.zero += kernel::now() - start;
     }
 
     /// Asks every process below this one to end, and kills those that do not, or all at a signal.
@@ -94,9 +110,7 @@ impl Host {
         let (mut deadline, mut asked) = (self.now() + GRACE, HashSet::new());
         // One that cannot be killed, being another user's or stuck in the kernel, is not waited for.
         while self.now() < deadline + GRACE {
-            let own =
-                Target::open(Pid(std::process::id())).map(|it| it.children()).unwrap_or_default();
-            let family: Vec<_> = own.into_iter().flat_map(family).collect();
+            let family = descendants();
             if family.is_empty() {
                 break;
             }
@@ -140,8 +154,8 @@ pub(crate) fn spawn(command: &mut Command, cpus: Option<CpuSet>) -> Result<Pid> 
         .id()))
 }
 
-/// A process and its descendants that have not ended, parents first. Ballast's own helpers end by
-/// themselves, once they have cleaned up.
+/// A process and its descendants that have not ended, parents first. The journal's guard is left to end
+/// by itself, once it has cleaned up.
 pub(crate) fn family(root: Pid) -> Vec<Target> {
     let mut family: Vec<_> = Target::open(root).into_iter().collect();
     let mut done = 0;
@@ -149,8 +163,30 @@ pub(crate) fn family(root: Pid) -> Vec<Target> {
         family.extend(children.into_iter().flat_map(Target::open));
         done += 1;
     }
-    family.retain(|it| !it.has_ended() && !HELPERS.contains(&&*it.name));
+    family.retain(|it| !it.has_ended() && it.name != "ballast-guard");
     family
+}
+
+fn descendants() -> Vec<Target> {
+    let own = Target::open(Pid(std::process::id())).map(|it| it.children());
+    own.unwrap_or_default().into_iter().flat_map(family).collect()
+}
+
+/// Stops what `find` finds, and gives that. It looks again, since one may fork as it is stopped.
+pub(crate) fn stop(find: impl Fn() -> Vec<Target>) -> Vec<Target> {
+    let (mut seen, mut stopped) = (HashSet::new(), Vec::new());
+    loop {
+        let known = stopped.len();
+        stopped.extend(
+            find()
+                .into_iter()
+                .filter(|it| seen.insert(it.id))
+                .inspect(|it| signal(it, Signal::SIGSTOP)),
+        );
+        if stopped.len() == known {
+            return stopped;
+        }
+    }
 }
 
 pub(crate) fn signal(process: &Target, signal: Signal) {

@@ -30,6 +30,9 @@ use std::{
 /// How often a rank reports its times.
 const PACE: Duration = Duration::from_millis(100);
 
+/// What the first rank sends in the place of a layout's length, as the task ends.
+const END: [u8; 8] = [u8::MAX; 8];
+
 thread_local! {
     static CURRENT: RefCell<Option<Rc<Post>>> = const { RefCell::new(None) };
 }
@@ -226,6 +229,16 @@ impl Post {
         post.may_adapt.set(true);
         post.call(Callback::Func)?;
         post.may_adapt.set(false);
+        // This takes the place of a call of `adapt`, in which a rank would otherwise wait for good.
+        if !post.has_left() {
+            let mut words = [END; 2];
+            post.mpi
+                .broadcast(words.as_flattened_mut(), post.state.borrow().standing.communicator)?;
+            ensure!(
+                words[0] == END,
+                "it has returned from its function, but rank 0 still calls dtg_task_adapt"
+            );
+        }
         post.call(Callback::Finalize)?;
         rank::flush();
         post.connect(Layout::new())?;
@@ -233,8 +246,8 @@ impl Post {
         Ok(post.times())
     }
 
-    fn resize(&self, layout: &Layout) -> Result<()> {
-        let (start, before) = (Instant::now(), self.state.borrow().layout.clone());
+    fn resize(&self, layout: &Layout, start: Instant) -> Result<()> {
+        let before = self.state.borrow().layout.clone();
         let ([grows, shrinks], stays) =
             (self.note_change(&before, layout)?, layout[self.member].contains(&self.mpi.rank));
         let mut in_callbacks = Duration::ZERO;
@@ -269,12 +282,16 @@ impl Post {
         let mut words = [bytes.len().to_le_bytes(), state.leader.efficiency.to_le_bytes()];
         self.mpi.broadcast(words.as_flattened_mut(), communicator)?;
         state.efficiency = f64::from_le_bytes(words[1]);
+        ensure!(
+            words[0] != END,
+            "it calls dtg_task_adapt, but rank 0 has returned from its function"
+        );
         bytes.resize(usize::from_le_bytes(words[0]), 0);
         let is_due = now >= state.next_pace;
         drop(state);
         if !bytes.is_empty() {
             self.mpi.broadcast(&mut bytes, communicator)?;
-            self.resize(&serde_json::from_slice(&bytes)?)?;
+            self.resize(&serde_json::from_slice(&bytes)?, now)?;
         }
         if (is_due || !bytes.is_empty()) && !self.has_left() {
             self.line.send(&FromRank::Pace(self.times()))?;

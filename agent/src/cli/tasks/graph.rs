@@ -68,7 +68,7 @@ pub(in crate::cli) struct SimulateArgs {
     /// A graph, or one of Sched's files if it is named *.sim [default: `SCHED_SIMFILE`, or as configured]
     file: Option<PathBuf>,
     /// Tabulate every algorithm, beside a lower bound
-    #[arg(long, conflicts_with = "algorithm")]
+    #[arg(long, conflicts_with_all = ["algorithm", "events", "simulation_log"])]
     compare: bool,
     #[command(flatten)]
     graph: GraphArgs,
@@ -82,7 +82,7 @@ pub(in crate::cli) struct SimulateArgs {
 }
 
 impl GraphArgs {
-    /// `limit` has the CPUs that may be used, if that matters.
+    /// `limit` has the CPUs that may be used. A simulation has none.
     fn machine(&self, limit: Option<CpuSet>, launcher: &[String]) -> Result<Machine> {
         let own = sched::affinity(Pid(0))?;
         let owned =
@@ -129,7 +129,7 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     let own = sched::affinity(Pid(0))?;
     let (machine, mut profile) =
         (args.graph.machine(Some(own.clone()), &launcher)?, args.graph.profile(&args.file)?);
-    let (graph, file) = (Graph::read(&args.file, &machine, &profile)?, args.plan.open()?);
+    let (graph, file) = (Graph::read(&args.file, &machine, &profile)?, args.plan.open(&args.file)?);
     let Machine { cpus, ranks, is_local, .. } = machine;
     let pool = launch::Options {
         ranks,
@@ -140,6 +140,7 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
         library: preload::library(),
     };
     let options = live::Options {
+        shared_cpus: args.graph.cpus.clone().unwrap_or(own.clone()),
         cpus: own,
         pool,
         is_quiet: args.quiet,
@@ -196,7 +197,7 @@ fn load(args: &SimulateArgs) -> Result<(PathBuf, Workload, Settings, Vec<String>
 
 pub(super) fn simulate(args: &SimulateArgs) -> Result<()> {
     let (subject, workload, settings, notes) = load(args)?;
-    let (file, settings) = (args.plan.open()?, args.plan.settings(settings));
+    let (file, settings) = (args.plan.open(&subject)?, args.plan.settings(settings));
     let bound = lower_bound(&workload, &settings);
     let outcome = |algorithm, log| {
         let history =

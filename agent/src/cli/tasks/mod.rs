@@ -20,14 +20,14 @@ use crate::{
         report::{self, Outcome},
     },
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use std::{
     env,
     fs::File,
     io::{self, Write},
     os::unix::process::ExitStatusExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{ExitCode, ExitStatus},
 };
 use tracing_subscriber::filter::LevelFilter;
@@ -95,8 +95,19 @@ impl PlanArgs {
         Settings { algorithm: self.algorithm.unwrap_or(settings.algorithm), ..settings }
     }
 
-    /// Checks where the report goes, before there is any.
-    fn open(&self) -> Result<Option<OutputFile>> {
+    /// Checks where the report goes, before there is any, and that nothing goes over the `input`.
+    fn open(&self, input: &Path) -> Result<Option<OutputFile>> {
+        let is_input = |it: &&Path| {
+            it.canonicalize()
+                .ok()
+                .is_some_and(|it| input.canonicalize().is_ok_and(|input| it == input))
+        };
+        let outputs = [self.output.path(), self.events.as_deref()];
+        ensure!(
+            !outputs.iter().flatten().any(is_input),
+            "{} would be overwritten: name another file for the output",
+            input.display()
+        );
         report::check(self.output.format())?;
         self.output.open(None)
     }
@@ -124,7 +135,7 @@ impl PlanArgs {
 }
 
 /// The event log of something that starts now.
-fn real_log(path: Option<&std::path::Path>) -> Result<Log> {
+fn real_log(path: Option<&Path>) -> Result<Log> {
     let mut log = Log::default();
     log.epoch = unix_now();
     log.add(path, false).map(|()| log)

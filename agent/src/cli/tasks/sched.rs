@@ -2,6 +2,7 @@
 
 use super::{PlanArgs, real_log};
 use crate::tasks::{
+    events::InUse,
     host,
     sched::{config::Config, group, protocol::DEFAULT_SOCKET, serve, wrap},
 };
@@ -44,7 +45,7 @@ pub(in crate::cli) struct ServeArgs {
 }
 
 pub(super) fn serve(args: &ServeArgs) -> Result<ExitCode> {
-    let (config, file) = (args.config.read()?, args.plan.open()?);
+    let (config, file) = (args.config.read()?, args.plan.open(&args.config.config)?);
     let socket =
         args.socket.clone().or(config.unixsocketpath.clone()).unwrap_or(DEFAULT_SOCKET.into());
     let (settings, log) =
@@ -82,6 +83,8 @@ pub(super) fn wrap(args: &WrapArgs) -> Result<()> {
     let own = args.listen.clone().unwrap_or(directory.path().join("socket"));
     let places =
         wrap::Places { server: &args.socket, own: &own, log_prefix: args.log_prefix.as_deref() };
-    let log = real_log(args.events.as_deref())?;
+    // One variable may be meant for both this and the server.
+    let log = real_log(args.events.as_deref())
+        .or_else(|it| if it.is::<InUse>() { real_log(None) } else { Err(it) })?;
     host::block_on(async |host| wrap::wrap(host, &places, programs, log).await)
 }

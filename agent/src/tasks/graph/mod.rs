@@ -151,7 +151,7 @@ impl Graph {
             .into_group_map_by(|it| gangs[index.positions[&*it.1[0]]]);
         let home =
             std::path::absolute(&source.path)?.parent().context("the graph is no file")?.to_owned();
-        let mut estimator = Estimator::new(&sites, profile);
+        let mut estimator = Estimator::new(&sites, profile, machine.limit.is_none());
         let (mut tasks, mut works, mut digests) = (Vec::new(), Vec::new(), Vec::new());
         for gang in &order {
             let (nodes, name) = (&members[gang], name(gang));

@@ -7,7 +7,7 @@ use super::{
     sites::{CPU_WATTS, Place, Sites, watts},
 };
 use crate::{
-    report::words::count,
+    report::words::{count, steps},
     tasks::model::{Cost, GUESS, Mode, ResourceId, Task, seconds},
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -151,17 +151,28 @@ impl Work {
 }
 
 /// Finds tasks' costs, and keeps count of what it had to assume.
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
 pub(super) struct Estimator<'a> {
     sites: &'a Sites,
     profile: &'a Profile,
     untried: usize,
     assumes_power: bool,
     lacks_power: bool,
+    is_simulated: bool,
+    has_gangs: bool,
 }
 
 impl<'a> Estimator<'a> {
-    pub(super) fn new(sites: &'a Sites, profile: &'a Profile) -> Self {
-        Self { sites, profile, untried: 0, assumes_power: sites.assumes_power, lacks_power: false }
+    pub(super) fn new(sites: &'a Sites, profile: &'a Profile, is_simulated: bool) -> Self {
+        Self {
+            sites,
+            profile,
+            untried: 0,
+            assumes_power: sites.assumes_power,
+            lacks_power: false,
+            is_simulated,
+            has_gangs: false,
+        }
     }
 
     fn is_device(&self, resource: ResourceId) -> bool {
@@ -250,12 +261,23 @@ impl<'a> Estimator<'a> {
             } else {
                 CPU_WATTS[1] * f64::from(width)
             }))?;
-            let compute = time.or(slowest).unwrap_or(GUESS);
-            modes.push(Mode {
-                resource,
-                width,
-                cost: Cost { compute, joules: power * compute.seconds(), ..Cost::default() },
-            });
+            let (mut compute, mut width) = (time.or(slowest).unwrap_or(GUESS), width);
+            let mut joules = power * compute.seconds();
+            if let Work::Gang { .. } = work {
+                // Its work is spread over its mean size of last time, or over all the pool.
+                let (mean, units) = (
+                    self.profile.ranks(&name, digest).unwrap_or(width.into()),
+                    self.sites.resources[resource].units,
+                );
+                let size =
+                    u32::try_from(steps(mean / f64::from(units), units as usize))?.max(width);
+                joules *= mean / f64::from(width);
+                compute = compute.scaled(mean / f64::from(size));
+                // A real run starts it as soon as its least size fits.
+                width = if self.is_simulated { size } else { width };
+                self.has_gangs = true;
+            }
+            modes.push(Mode { resource, width, cost: Cost { compute, joules, ..Cost::default() } });
         }
         let can_move =
             matches!(work, Work::Command(_)) && !fits.iter().any(|it| self.is_device(it.0));
@@ -274,6 +296,7 @@ impl<'a> Estimator<'a> {
     pub(super) fn notes(&self) -> Vec<String> {
         let [idle, busy] = CPU_WATTS;
         let notes = [
+ (self.has_gangs && self.is_simulated, "Each malleable task keeps one size here, the mean of its last run, and is taken to scale perfectly.".into()),
             (
                 self.untried > 0,
                 format!(

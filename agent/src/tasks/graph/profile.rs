@@ -22,6 +22,9 @@ struct Entry {
     work: String,
     /// By resource.
     seconds: BTreeMap<String, f64>,
+    /// The mean number of units that it had meanwhile, if that was not its least.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ranks: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,6 +60,10 @@ impl Profile {
         seconds(*self.tasks.get(task).filter(|it| it.work == work)?.seconds.get(resource)?).ok()
     }
 
+    pub(super) fn ranks(&self, task: &str, work: &str) -> Option<f64> {
+        self.tasks.get(task).filter(|it| it.work == work)?.ranks.filter(|it| *it >= 1.0)
+    }
+
     /// Takes in the tasks that were done on one resource. `works` has each one's digest.
     pub(crate) fn learn(&mut self, history: &History, works: &[String]) {
         for (id, stays) in history.stays.iter().into_group_map_by(|it| it.task) {
@@ -66,9 +73,13 @@ impl Profile {
             };
             let entry = self.tasks.entry(history.tasks[id].name.clone()).or_default();
             if entry.work != works[id] {
-                *entry = Entry { work: works[id].clone(), seconds: BTreeMap::new() };
+                *entry = Entry { work: works[id].clone(), ..Entry::default() };
             }
             let time: Nanos = stays.iter().map(|it| it.end - it.start).sum();
+            let held: Nanos =
+                stays.iter().map(|it| (it.end - it.start).scaled(it.width.into())).sum();
+            let least = history.tasks[id].modes[0].width;
+            entry.ranks = stays.iter().any(|it| it.width > least).then(|| held.share_of(time));
             entry.seconds.insert(history.resources[resource].name.clone(), time.seconds());
         }
     }

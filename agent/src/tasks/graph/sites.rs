@@ -18,7 +18,7 @@ pub(super) const CPU_WATTS: [f64; 2] = [2.0, 8.0];
 pub(crate) struct Machine {
     /// The CPUs for a graph that names none.
     pub(crate) cpus: CpuSet,
-    /// Whether a graph may name only some of `cpus`.
+    /// The CPUs that a graph may name. There is no limit in a simulation, and only there.
     pub(crate) limit: Option<CpuSet>,
     /// The size of the pool.
     pub(crate) ranks: u32,

@@ -46,10 +46,15 @@ const FAREWELL: Nanos = Nanos::millis(20_000);
 pub(crate) struct Options {
     /// All CPUs that the run may use.
     pub(crate) cpus: CpuSet,
+    /// Those for a task on a device that has none of its own.
+    pub(crate) shared_cpus: CpuSet,
     pub(crate) pool: launch::Options,
     pub(crate) is_quiet: bool,
     pub(crate) give: Give,
 }
+
+/// A task, the size that it is to have, and since when somebody waits for that.
+type Wait = (String, u32, Nanos);
 
 struct Runner<'a> {
     graph: &'a Graph,
@@ -63,8 +68,8 @@ struct Runner<'a> {
     deeds: Deeds,
     /// With the resource that its ranks are.
     pool: Option<(Pool<'a>, ResourceId)>,
-    /// Those who have connected, with the size that they wait for a task to have.
-    callers: HashMap<usize, (Link, Option<(String, u32)>)>,
+    /// Those who have connected.
+    callers: HashMap<usize, (Link, Option<Wait>)>,
     /// When something last started.
     stirred: Nanos,
     /// Why the run ends early, and when.
@@ -105,8 +110,10 @@ impl Runner<'_> {
         let units: Vec<_> = self.free[resource].iter().copied().take(width as usize).collect();
         let (own, name, site) =
             (self.cpus(resource, &units), &graph.tasks[id].name, &graph.resources[resource].name);
-        let (cpus, is_new) =
-            (own.clone().unwrap_or(self.options.cpus.clone()), !self.processes.contains_key(&id));
+        let (cpus, is_new) = (
+            own.clone().unwrap_or(self.options.shared_cpus.clone()),
+            !self.processes.contains_key(&id),
+        );
         let mut process = if let Some(mut process) = self.processes.remove(&id) {
             // The table gives a process its first mask back.
             self.deeds.settle();
@@ -141,12 +148,15 @@ impl Runner<'_> {
         }
         (process.units, self.stirred) = (Some((resource, units)), now);
         self.processes.insert(id, process);
+        self.conductor.delayed(now, id);
         self.conductor.started(now, id);
         Ok(())
     }
 
     fn suspend(&mut self, now: Nanos, id: TaskId) {
-        self.starting.retain(|it| *it != id);
+        if self.starting.extract_if(.., |it| *it == id).count() > 0 {
+            self.conductor.delayed(now, id);
+        }
         if let Some(process) = self.processes.get_mut(&id)
             && let Some((resource, units)) = process.units.take()
         {
@@ -215,6 +225,7 @@ impl Runner<'_> {
         for news in std::mem::take(&mut pool.news) {
             match news {
                 News::Started(id) => {
+                    self.conductor.delayed(now, id);
                     self.conductor.started(now, id);
                     self.say(now, &self.graph.tasks[id].name, "starts");
                 }
@@ -287,7 +298,7 @@ impl Runner<'_> {
         let now = host.now();
         self.deeds.tick(now);
         self.processes.values_mut().for_each(|it| it.tick(now, &self.options.cpus));
-        self.answer_waiters();
+        self.answer_waiters(now);
         self.conductor.log.flush();
     }
 }
@@ -369,8 +380,8 @@ pub(crate) async fn run(
         {
         }
     }
-    host.end_all().await;
     deeds.settle();
+    host.end_all().await;
     let (mut history, logged) = conductor.finish(end);
     let (stays, accounts) = pool.map(|it| it.0.end(end)).unwrap_or_default();
     history.stays.retain(|it| matches!(graph.works[it.task], Work::Command(_)));

@@ -8,7 +8,6 @@ use crate::{
 use anyhow::Result;
 use ballast_common::units::{Nanos, Pid};
 use nix::sys::signal::Signal;
-use std::collections::HashSet;
 
 /// Threads that have strayed are looked for after this time, and then ever more seldom.
 const FIRST_LOOK: Nanos = Nanos::millis(40);
@@ -78,16 +77,7 @@ impl Process {
     }
 
     pub(super) fn stop(&self) {
-        // One may have forked as it was stopped.
-        let mut stopped = HashSet::new();
-        let mut round = || {
-            host::family(self.pid)
-                .iter()
-                .filter(|it| stopped.insert(it.id))
-                .map(|it| host::signal(it, Signal::SIGSTOP))
-                .count()
-        };
-        while round() > 0 {}
+        host::stop(|| host::family(self.pid));
     }
 
     pub(super) fn go_on(&mut self, cpus: CpuSet) {

@@ -87,7 +87,7 @@ impl Runner<'_> {
             self.grant(now, &it.0, &it.1).with_context(|| format!("task {:?}", it.0)).map(|()| it)
         }) {
             Ok((name, Wish::Resize(Some(size)))) => {
-                _ = self.callers.insert(link.id, (link, Some((name, size))));
+                _ = self.callers.insert(link.id, (link, Some((name, size, now))));
             }
             answer => {
                 link.send(&answer.map(drop).map_err(|it| format!("{it:#}")));
@@ -98,17 +98,16 @@ impl Runner<'_> {
     }
 
     /// Tells those who wait for a resize how that went, once it has.
-    pub(super) fn answer_waiters(&mut self) {
+    pub(super) fn answer_waiters(&mut self, now: Nanos) {
         let Some((pool, _)) = &self.pool else { return };
         for (link, wait) in self.callers.values_mut() {
-            if let Some((name, size)) =
-                wait.take_if(|(name, size)| pool.size_of(name).is_none_or(|it| it == *size))
+            if let Some(verdict) = wait
+                .as_ref()
+                .and_then(|(name, size, since)| pool.verdict(name, *size, now - *since))
             {
-                let answer: Answer = pool
-                    .size_of(&name)
-                    .map(drop)
-                    .ok_or(format!("task {name:?} ended before it had {size} ranks"));
+                let answer: Answer = verdict.map_err(|it| it.to_string());
                 link.send(&answer);
+                *wait = None;
             }
         }
     }

@@ -11,6 +11,8 @@ use ballast_common::{
 /// Coupled tasks get this long to meet, and some of their steps.
 const PATIENCE: Nanos = Nanos::millis(1000);
 const PATIENT_STEPS: f64 = 4.0;
+/// They rest four times as long after each failure, and give up after so many.
+const MAX_FAILURES: u32 = 4;
 
 /// One task of a gang.
 pub(super) struct Tenant {
@@ -30,21 +32,11 @@ pub(super) struct Tenant {
 pub(super) enum Phase {
     Steady,
     /// The leaders say which call they are in.
-    Preparing {
-        calls: Vec<u64>,
-        deadline: Nanos,
-    },
+    Preparing(Vec<u64>),
     /// So many have yet to come to the call that was agreed on.
-    Meeting {
-        missing: usize,
-        deadline: Nanos,
-    },
-    /// So many leaders have yet to finish. The ranks that join are called once one has begun.
-    Resizing {
-        next: Layout,
-        missing: usize,
-        has_begun: bool,
-    },
+    Meeting(usize),
+    /// So many leaders have yet to reach this layout.
+    Resizing(Layout, usize),
 }
 
 pub(super) struct Gang {
@@ -56,6 +48,11 @@ pub(super) struct Gang {
     pub(super) is_fixed: bool,
     /// How many ranks it holds, and since when.
     pub(super) held: (u32, Nanos),
+    round: u32,
+    /// When this round has failed. That is known once a leader may be waiting for another.
+    deadline: Option<Nanos>,
+    /// How many rounds in a row have failed, and when the next may begin.
+    failures: (u32, Nanos),
 }
 
 pub(super) fn size(ranks: &[u32]) -> u32 {
@@ -80,6 +77,9 @@ impl Gang {
             phase: Phase::Steady,
             is_fixed: false,
             held: (0, Nanos::ZERO),
+            round: 0,
+            deadline: None,
+            failures: Default::default(),
         }
     }
 
@@ -94,7 +94,7 @@ impl Gang {
 
     /// Its ranks once the resize that is under way is done.
     pub(super) fn coming(&self) -> &Layout {
-        if let Phase::Resizing { next, .. } = &self.phase { next } else { &self.layout }
+        if let Phase::Resizing(next, _) = &self.phase { next } else { &self.layout }
     }
 
     pub(super) fn claims(&self) -> impl Iterator<Item = Claim<'_>> {
@@ -129,31 +129,60 @@ impl Gang {
         self.tenants.iter().enumerate().map(ranks).collect()
     }
 
-    /// Begins the agreement, if the tasks' steps are known by now.
+    /// Begins a round, if it is time for one.
     pub(super) fn prepare(&mut self, now: Nanos) -> Option<Lead> {
-        let longest =
-            self.tenants.iter().try_fold(Nanos::ZERO, |most, it| Some(it.step?.max(most)))?;
-        self.phase = Phase::Preparing {
-            calls: Vec::new(),
-            deadline: now + PATIENCE + longest.scaled(PATIENT_STEPS),
-        };
-        Some(Lead::Prepare)
+        (self.round, self.deadline) = (self.round.wrapping_add(1), None);
+        if self.tenants.len() == 1 {
+            self.phase = Phase::Meeting(1);
+            return Some(Lead::Meet(self.round, 0));
+        }
+        (now >= self.failures.1).then(|| {
+            self.phase = Phase::Preparing(Vec::new());
+            Lead::Prepare(self.round)
+        })
     }
 
     /// A leader was in this `call` as it heard. No leader goes more than one further.
-    pub(super) fn prepared(&mut self, call: u64) -> Option<Lead> {
-        let Phase::Preparing { calls, deadline } = &mut self.phase else { return None };
+    pub(super) fn prepared(&mut self, now: Nanos, round: u32, call: u64) -> Option<Lead> {
+        let (Phase::Preparing(calls), true) = (&mut self.phase, round == self.round) else {
+            return None;
+        };
+        let longest = self.tenants.iter().filter_map(|it| it.step).max().unwrap_or_default();
+        self.deadline = Some(now + PATIENCE + longest.scaled(PATIENT_STEPS));
         calls.push(call);
         let last = calls.iter().copied().max().filter(|_| calls.len() == self.tenants.len())?;
-        self.phase = Phase::Meeting { missing: self.tenants.len(), deadline: *deadline };
-        Some(Lead::Meet(last.saturating_add(1)))
+        self.phase = Phase::Meeting(self.tenants.len());
+        Some(Lead::Meet(round, last.saturating_add(1)))
     }
 
-    /// When the agreement has failed.
-    pub(super) fn deadline(&self) -> Option<Nanos> {
-        match self.phase {
-            Phase::Preparing { deadline, .. } | Phase::Meeting { deadline, .. } => Some(deadline),
-            _ => None,
+    pub(super) fn met(&mut self, round: u32) {
+        if let (Phase::Meeting(missing), true) = (&mut self.phase, round == self.round) {
+            *missing = missing.saturating_sub(1);
+            if *missing == 0 {
+                (self.deadline, self.failures) = Default::default();
+            }
         }
+    }
+
+    /// Ends a round that has not led to a resize. Gives whether the leaders have to be told.
+    pub(super) fn cancel(&mut self) -> bool {
+        let is_open = matches!(self.phase, Phase::Preparing(_) | Phase::Meeting(_));
+        if is_open {
+            (self.phase, self.deadline) = (Phase::Steady, None);
+        }
+        is_open
+    }
+
+    /// Gives whether the round has failed just now.
+    pub(super) fn expire(&mut self, now: Nanos) -> bool {
+        if self.deadline.is_none_or(|it| it > now) {
+            return false;
+        }
+        let count = self.failures.0 + 1;
+        (self.failures, self.is_fixed) = (
+            (count, now + PATIENCE.scaled(4_f64.powf(f64::from(count - 1)))),
+            count >= MAX_FAILURES,
+        );
+        self.cancel()
     }
 }

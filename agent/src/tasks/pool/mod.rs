@@ -5,6 +5,7 @@
 mod allot;
 mod gang;
 pub(crate) mod launch;
+mod wishes;
 
 use super::{
     graph::{Graph, Work},
@@ -13,7 +14,7 @@ use super::{
     model::TaskId,
     report::Account,
 };
-use anyhow::{Context, Result, ensure};
+
 use ballast_common::{
     pool::{FromRank, Layout, Lead, Times, ToRank},
     units::{Nanos, Pid},
@@ -155,18 +156,16 @@ impl<'a> Pool<'a> {
 
     /// Starts and resizes what can be. It takes ranks from `free`, but leaves so many for `others`.
     pub(crate) fn balance(&mut self, now: Nanos, free: &mut BTreeSet<u32>, others: usize) {
-        for id in self
-            .gangs
-            .iter()
-            .filter(|it| it.1.deadline().is_some_and(|it| it <= now))
-            .map(|it| *it.0)
-            .collect_vec()
+        for id in
+            self.gangs.iter_mut().filter_map(|(id, it)| it.expire(now).then_some(*id)).collect_vec()
         {
-            let name = &self.graph.tasks[id].name;
-            tracing::warn!(
-                "{name:?} keep their sizes: coupled tasks must call dtg_task_adapt in step"
-            );
-            self.fix(id, free);
+            self.lead(id, Lead::Cancel);
+            if self.gangs[&id].is_fixed {
+                let name = &self.graph.tasks[id].name;
+                tracing::warn!(
+                    "{name:?} keep their sizes: coupled tasks must call dtg_task_adapt in step"
+                );
+            }
         }
         // Those that are on their way out of a task will soon be free too.
         let leaving = self.gangs.values().filter(|it| it.is_malleable());
@@ -178,7 +177,7 @@ impl<'a> Pool<'a> {
         for id in self.aim(spare) {
             let Some(gang) = self.gangs.get_mut(&id) else { continue };
             let ((lack, is_off), spare) = (gang.shortfall(), free.len().saturating_sub(others));
-            let has_met = matches!(gang.phase, Phase::Meeting { missing: 0, .. });
+            let has_met = matches!(gang.phase, Phase::Meeting(0));
             let shrinks =
                 gang.layout.iter().zip(&gang.tenants).any(|(ranks, it)| it.target < size(ranks));
             if !(has_met
@@ -186,7 +185,7 @@ impl<'a> Pool<'a> {
             {
                 continue;
             }
-            if gang.has_started() && gang.tenants.len() > 1 && !has_met {
+            if gang.has_started() && !has_met {
                 gang.prepare(now).into_iter().for_each(|it| self.lead(id, it));
                 continue;
             }
@@ -199,34 +198,12 @@ impl<'a> Pool<'a> {
                 self.waiting.retain(|it| *it != id);
                 self.news.push(News::Started(id));
             } else if next == gang.layout {
-                gang.phase = Phase::Steady;
+                gang.cancel();
                 self.lead(id, Lead::Cancel);
             } else {
-                gang.phase =
-                    Phase::Resizing { next: next.clone(), missing: next.len(), has_begun: false };
+                gang.phase = Phase::Resizing(next.clone(), next.len());
+                self.call(now, id, &next);
                 self.lead(id, Lead::Resize(next));
-            }
-        }
-    }
-
-    /// Ends a gang's resizing for good.
-    fn fix(&mut self, id: TaskId, free: &mut BTreeSet<u32>) {
-        let Some(gang) = self.gangs.get_mut(&id) else { return };
-        gang.is_fixed = true;
-        match &gang.phase {
-            // One that is under way goes through.
-            Phase::Steady | Phase::Resizing { has_begun: true, .. } => {}
-            Phase::Resizing { next, .. } => {
-                free.extend(
-                    next.iter()
-                        .zip(&gang.layout)
-                        .flat_map(|(next, now)| next.iter().skip(now.len())),
-                );
-                gang.phase = Phase::Steady;
-            }
-            _ => {
-                gang.phase = Phase::Steady;
-                self.lead(id, Lead::Cancel);
             }
         }
     }
@@ -258,12 +235,13 @@ impl<'a> Pool<'a> {
         (id, index): (TaskId, usize),
         free: &mut BTreeSet<u32>,
     ) {
-        // A leader always says first that it resizes. Any other that was to stay shows that the task ends.
-        let gang = &self.gangs[&id];
-        if gang.layout[index][0] == rank
-            || matches!(gang.phase, Phase::Steady) && gang.layout[index].contains(&rank)
-        {
-            self.fix(id, free);
+        let Some(gang) = self.gangs.get_mut(&id) else { return };
+        // One that was to stay shows that its task ends.
+        if gang.coming()[index].contains(&rank) {
+            gang.is_fixed = true;
+            if gang.cancel() {
+                self.lead(id, Lead::Cancel);
+            }
         }
         self.seat(now, rank, None);
         free.insert(rank);
@@ -312,24 +290,12 @@ impl<'a> Pool<'a> {
                     self.measure(id, index);
                 }
             }
-            FromRank::Prepared(call) => {
-                gang.prepared(call).into_iter().for_each(|it| self.lead(id, it));
+            FromRank::Prepared(round, call) => {
+                gang.prepared(now, round, call).into_iter().for_each(|it| self.lead(id, it));
             }
-            FromRank::Met => {
-                if let Phase::Meeting { missing, .. } = &mut gang.phase {
-                    *missing = missing.saturating_sub(1);
-                }
-            }
-            FromRank::Resizing => {
-                if let Phase::Resizing { next, has_begun: has_begun @ false, .. } = &mut gang.phase
-                {
-                    *has_begun = true;
-                    let next = next.clone();
-                    self.call(now, id, &next);
-                }
-            }
+            FromRank::Met(round) => gang.met(round),
             FromRank::Resized(time) => {
-                let Phase::Resizing { next, missing, .. } = &mut gang.phase else { return };
+                let Phase::Resizing(next, missing) = &mut gang.phase else { return };
                 if next[index].len() != gang.layout[index].len() {
                     tenant.account.sizes.push(size(&next[index]));
                     tenant.account.resize_ns.push(time);
@@ -341,55 +307,11 @@ impl<'a> Pool<'a> {
                 }
             }
             FromRank::Left(times) => {
-                tenant.account.useful_ns += times.elapsed - times.mpi;
-                tenant.account.mpi_ns += times.mpi;
+                tenant.account.add(times);
                 self.leave(now, rank, (id, index), free);
             }
             FromRank::Hello { .. } => {}
         }
-    }
-
-    /// Asks for a task to have `wanted` ranks, or leaves that to the pool again.
-    pub(crate) fn wish(&mut self, name: &str, wanted: Option<u32>) -> Result<()> {
-        let tenants = self.gangs.values().flat_map(|it| it.tenants.iter().zip(it.claims()));
-        let others: u32 = tenants
-            .filter(|it| it.0.account.name != name)
-            .map(|(it, claim)| it.wish.unwrap_or(claim.least()))
-            .sum();
-        let tenants = self
-            .gangs
-            .values_mut()
-            .flat_map(|it| it.tenants.iter_mut().zip(std::iter::repeat(it.is_fixed)));
-        let (tenant, is_fixed) = tenants
-            .into_iter()
-            .find(|it| it.0.account.name == name)
-            .context("it is not running")?;
-        if let Some(wanted) = wanted {
-            ensure!(
-                !is_fixed,
-                "it is ending, or is coupled with tasks that do not adapt in step with it"
-            );
-            ensure!(
-                tenant.hints.sizes().contains(&wanted),
-                "its hints allow the sizes {}",
-                tenant.hints.sizes().take(8).join(", ")
-            );
-            let most = self.seats.len().saturating_sub(others as usize);
-            ensure!(
-                wanted as usize <= most,
-                "the pool has {} ranks, and the other tasks need {others}",
-                self.seats.len()
-            );
-        }
-        tenant.wish = wanted;
-        Ok(())
-    }
-
-    /// The size of a task that is running.
-    pub(crate) fn size_of(&self, name: &str) -> Option<u32> {
-        let tenant =
-            self.gangs.values().flat_map(|it| &it.tenants).find(|it| it.account.name == name)?;
-        Some(tenant.account.sizes.last().copied().unwrap_or(0))
     }
 
     pub(crate) fn quit(&self) {
@@ -398,7 +320,17 @@ impl<'a> Pool<'a> {
 
     /// Gives where the gangs ran, and each task's times.
     pub(crate) fn end(mut self, now: Nanos) -> (Vec<Stay>, Vec<Account>) {
+        // Of a task that has not ended, its ranks' last reports count.
+        for seat in &self.seats {
+            if let Some((gang, index)) =
+                seat.post.and_then(|(id, index)| Some((self.gangs.get_mut(&id)?, index)))
+            {
+                gang.tenants[index].account.add(seat.paces[0]);
+            }
+        }
         (0..).take(self.seats.len()).for_each(|rank| self.seat(now, rank, None));
+        let open = self.gangs.into_values().filter(Gang::has_started).flat_map(|it| it.tenants);
+        self.accounts.extend(open.map(|it| it.account));
         (self.stays, self.accounts)
     }
 }

@@ -7,7 +7,7 @@ mod text;
 use super::history::{Fate, History, State};
 use crate::report::{Format, words::time};
 use anyhow::{Result, bail};
-use ballast_common::units::Nanos;
+use ballast_common::{pool::Times, units::Nanos};
 use itertools::Itertools;
 use nix::sys::signal::Signal;
 use serde::Serialize;
@@ -41,6 +41,11 @@ pub(crate) struct Outcome {
 }
 
 impl Account {
+    pub(crate) fn add(&mut self, times: Times) {
+        self.useful_ns += times.elapsed - times.mpi;
+        self.mpi_ns += times.mpi;
+    }
+
     fn efficiency(&self) -> f64 {
         self.useful_ns.share_of(self.useful_ns + self.mpi_ns)
     }

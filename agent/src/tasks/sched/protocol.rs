@@ -2,18 +2,26 @@
 
 use crate::tasks::link::{Heard, Link};
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
-use std::num::NonZeroU32;
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
+use std::{fmt::Display, num::NonZeroU32, str::FromStr};
 
 pub(crate) const DEFAULT_SOCKET: &str = "/tmp/sched.socket";
 pub(super) const GREETING: &[u8] = b"PROTOCOL=1";
 /// The most tasks that one client may have registered and not ended.
 pub(super) const MAX_OPEN_TASKS: usize = 10_000;
 
+/// Sched's Python client writes 512 as `512.0`.
+fn whole<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<T, D::Error> {
+    let number = f64::deserialize(from)?;
+    number.to_string().parse().map_err(|error| D::Error::custom(format!("{number}: {error}")))
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Listed {
     pub(super) name: String,
+    #[serde(deserialize_with = "whole")]
     pub(super) size: u64,
+    #[serde(deserialize_with = "whole")]
     pub(super) checkpoints: NonZeroU32,
     pub(super) resources: Vec<String>,
     /// Earlier positions in the same list.
@@ -35,10 +43,12 @@ pub(super) enum FromClient {
     },
     TaskSuspended {
         id: usize,
+        #[serde(deserialize_with = "whole")]
         progress: u32,
     },
     Progress {
         id: usize,
+        #[serde(deserialize_with = "whole")]
         progress: u32,
     },
     /// Not Sched's: by this, `wrap` gives up the tasks of one program and keeps the rest.

@@ -209,17 +209,26 @@ pub(crate) async fn serve(
     let (clients, owners, hooks) = Default::default();
     let mut server = Server { config, profiles, conductor, stops_by_timer, clients, owners, hooks };
     tracing::info!("listening at {}", path.display());
-    let mut end = None;
+    let (mut end, mut next_step) = (None, Nanos::ZERO);
     while end.is_none_or(|it| host.now() < it) {
         let (now, is_busy) = (host.now(), server.conductor.open_count() > 0);
         meter.read(is_busy);
-        if end.is_none() {
+        // What many clients say at once is planned for at once.
+        let is_owed = now < next_step;
+        if end.is_none() && !is_owed {
             server.conductor.review(now);
             server.conduct(now);
-            server.conductor.charge(now, host.now());
+            let done = host.now();
+            server.conductor.charge(now, done);
+            next_step = done + (done - now).scaled(2.0).min(TICK);
         }
-        let alarm =
-            end.or(server.conductor.alarm().into_iter().chain(is_busy.then_some(now + TICK)).min());
+
+        let alarm = end.or(is_owed.then_some(next_step)).or(server
+            .conductor
+            .alarm()
+            .into_iter()
+            .chain(is_busy.then_some(now + TICK))
+            .min());
         tokio::select! {
             stream = socket.accept() => {
                 let link = inbox.link(stream, true);

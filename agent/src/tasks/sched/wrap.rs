@@ -45,6 +45,7 @@ struct Member {
     count: usize,
     ids: Vec<usize>,
     open: BTreeSet<usize>,
+    running: BTreeSet<usize>,
 }
 
 struct Wrap {
@@ -160,6 +161,9 @@ impl Wrap {
                 };
                 let member = &mut self.members[index];
                 member.client.iter().for_each(|it| it.link.send(message));
+                member
+                    .running
+                    .extend(matches!(message, FromServer::TaskStart { .. }).then_some(*id));
                 if let FromServer::TaskAbort { .. } = message {
                     member.open.remove(id);
                     if member.open.is_empty() {
@@ -190,8 +194,18 @@ impl Wrap {
         let id =
             message.id().context("it quit, or listed tasks again, before its tasks had ended")?;
         ensure!(member.ids.contains(&id), "it spoke of task {id}, which is not its own");
-        if let FromClient::TaskFinished { .. } = message {
-            member.open.remove(&id);
+        // The server would drop every program for this.
+        let is_idle = member.open.contains(&id) && !member.running.contains(&id);
+        let is_harmless =
+            matches!(message, FromClient::Progress { .. } | FromClient::TaskAbort { .. });
+        ensure!(
+            is_harmless || !is_idle,
+            "it spoke of task {id} as running, which it was not told to start"
+        );
+        match message {
+            FromClient::TaskFinished { .. } => _ = member.open.remove(&id),
+            FromClient::TaskSuspended { .. } => _ = member.running.remove(&id),
+            _ => {}
         }
         self.server.send(&message);
         Ok(())

@@ -11,8 +11,8 @@ const REST: Duration = Duration::from_micros(200);
 pub(super) struct Leader {
     /// The latest that it has been told, or not a number.
     pub(super) efficiency: f64,
-    /// The call in which it is to wait for word, and whether it has yet to say that it is there.
-    halt: Option<(u64, bool)>,
+    /// The call in which it is to wait for word, and the round in which it has yet to say that it is there.
+    halt: Option<(u64, Option<u32>)>,
     next_look: Instant,
 }
 
@@ -37,23 +37,23 @@ impl Leader {
         loop {
             let halt = self.halt.as_mut().filter(|it| it.0 <= call);
             let waits = halt.is_some();
-            if halt.is_some_and(|it| std::mem::take(&mut it.1)) {
-                line.send(&FromRank::Met)?;
+            if let Some(round) = halt.and_then(|it| it.1.take()) {
+                line.send(&FromRank::Met(round))?;
             }
             let Some(message) = line.receive(waits)? else { return Ok(None) };
             let ToRank::Lead(whose, lead) = message else { continue };
             match lead {
                 _ if whose != gang => {}
                 Lead::Efficiency(share) => self.efficiency = share,
-                Lead::Prepare => {
-                    line.send(&FromRank::Prepared(call))?;
-                    self.halt = Some((call + 1, false));
+                Lead::Prepare(round) => {
+                    line.send(&FromRank::Prepared(round, call))?;
+                    self.halt = Some((call + 1, None));
                 }
-                Lead::Meet(call) => self.halt = Some((call, true)),
+                Lead::Meet(round, call) => self.halt = Some((call, Some(round))),
                 Lead::Cancel => self.halt = None,
                 Lead::Resize(layout) => {
                     self.halt = None;
-                    return line.send(&FromRank::Resizing).map(|()| Some(layout));
+                    return Ok(Some(layout));
                 }
             }
         }
