@@ -22,6 +22,9 @@ const MAX_MESSAGE_BYTES: u64 = 4 << 20;
 /// How long a paced message waits for the one before it to be read.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// The usual reason why no more is heard.
+pub(crate) const CLOSED: &str = "its connection has closed";
+
 /// A message, or why there will be no more.
 pub(crate) type Heard = Result<Vec<u8>>;
 
@@ -71,7 +74,7 @@ impl Inbox {
                     (MAX_MESSAGE_BYTES, _) => {
                         Err(anyhow!("it sent a message past the limit of 4 MiB"))
                     }
-                    _ => Err(anyhow!("its connection has closed")),
+                    _ => Err(anyhow!(CLOSED)),
                 };
                 let is_last = heard.is_err();
                 if inbox.send((id, heard)).await.is_err() || is_last {

@@ -16,7 +16,7 @@ use crate::{
         events::Log,
         history::State,
         host::{self, Host, Occasion},
-        link::{Inbox, Link, Socket},
+        link::{CLOSED, Inbox, Link, Socket},
         model::{Task, TaskId},
         report::Outcome,
     },
@@ -236,7 +236,7 @@ pub(crate) async fn serve(
             }
             (id, heard) = inbox.next() => {
                 let Some((client, open)) = server.clients.get_mut(&id) else { continue };
-                let is_loss = heard.is_ok() || !open.is_empty();
+                let is_loss = !open.is_empty() || !heard.as_ref().is_err_and(|it| it.to_string() == CLOSED);
                 let heard = client.understand(heard).and_then(|it| it.map_or(Ok(()), |it| server.hear(host.now(), id, it)));
                 if let Err(error) = heard {
                     let why = plain(&format!("client {id} was dropped: {error:#}"), 400);
