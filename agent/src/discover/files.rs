@@ -4,7 +4,10 @@
 //! deleted or replaced. Where root is refused, as by a user's FUSE mount or by root-squashed NFS,
 //! the process's own mappings of the file are read in its place.
 
-use super::source::{Piece, Source};
+use super::{
+    proc,
+    source::{Piece, Source},
+};
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 use procfs::process::{MMapPath, Process};
@@ -79,14 +82,16 @@ pub fn reopen(process: &Process, key: ImageKey, addresses: &Range<u64>) -> Resul
 /// The agent's own vDSO: a process could have rewritten its copy.
 pub fn vdso() -> Result<Source> {
     let own = Process::myself()?;
-    let map =
-        own.maps()?.into_iter().find(|map| map.pathname == MMapPath::Vdso).context("no vDSO")?;
+    let map = proc::maps(&own)?
+        .into_iter()
+        .find(|map| map.pathname == MMapPath::Vdso)
+        .context("no vDSO")?;
     let piece = Piece { offsets: 0..map.address.1 - map.address.0, position: map.address.0 };
     Ok(Source::in_pieces(own.mem()?, vec![piece]))
 }
 
 fn in_memory(process: &Process, addresses: &Range<u64>) -> Result<(ImageKey, Source)> {
-    let maps = process.maps()?.0;
+    let maps = proc::maps(process)?.0;
     let mut runs = maps.chunk_by(|a, b| (a.dev, a.inode) == (b.dev, b.inode));
     let run = runs.find(|run| run.iter().any(|map| map.address.0 == addresses.start));
     let run = run.context("the file is no longer mapped")?;
@@ -97,5 +102,5 @@ fn in_memory(process: &Process, addresses: &Range<u64>) -> Result<(ImageKey, Sou
     let source = Source::in_pieces(process.mem()?, pieces.collect());
     let mut hasher = DefaultHasher::new();
     (run[0].dev, run[0].inode, source.read(0, PAGE_BYTES)?).hash(&mut hasher);
-    Ok((ImageKey::Memory(process.status()?.ruid, hasher.finish()), source))
+    Ok((ImageKey::Memory(proc::status(process)?.ruid, hasher.finish()), source))
 }

@@ -4,6 +4,7 @@
 
 use super::{
     launcher::{Environment, Seat, ancestors, digest},
+    proc,
     selection::Selection,
     slurm::Allocation,
 };
@@ -15,7 +16,6 @@ use ballast_common::{
 };
 use nix::unistd::User;
 use procfs::process::Process;
-use std::io::Read;
 
 const MAX_COMMAND_BYTES: u64 = 1024;
 
@@ -132,15 +132,13 @@ impl Identity {
     /// Reads it from /proc.
     pub fn read(process: &Process, tgid: KernelPid) -> Result<Self> {
         let environment = Environment::of(process);
-        let uid = process.status()?.ruid;
+        let uid = proc::status(process)?.ruid;
         let program = process.exe()?.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let mut command = Vec::new();
-        process.open_relative("cmdline")?.take(MAX_COMMAND_BYTES).read_to_end(&mut command)?;
         let cpus = process.tasks()?.filter_map(|task| task.ok()?.stat().ok()?.processor);
         // A launcher may give its ranks a clean environment.
         let inherited = || {
             let own =
-                ancestors(process).take_while(|it| it.status().is_ok_and(|it| it.ruid == uid));
+                ancestors(process).take_while(|it| proc::status(it).is_ok_and(|it| it.ruid == uid));
             own.map(|it| Environment::of(&it)).find_map(|it| RunTag::from_environment(&it))
         };
         Ok(Self {
@@ -152,10 +150,7 @@ impl Identity {
                 .flatten()
                 .map_or(uid.to_string(), |user| user.name),
             program: program.trim_end_matches(" (deleted)").to_owned(),
-            command: String::from_utf8_lossy(&command)
-                .split_terminator('\0')
-                .map(Into::into)
-                .collect(),
+            command: proc::command(process, MAX_COMMAND_BYTES)?,
             seat: Seat::of(process, &environment),
             allocation: Allocation::of(process, &environment),
             run: RunTag::from_environment(&environment).or_else(inherited),

@@ -15,6 +15,7 @@ pub mod meanings;
 pub mod memo;
 pub mod names;
 pub mod owners;
+pub mod proc;
 pub mod runtimes;
 pub mod scout;
 pub mod selection;

@@ -1,6 +1,9 @@
 //! Tells what processes and programs are from names alone, where no kernel program has seen them run.
 
-use super::launcher::{Environment, Seat};
+use super::{
+    launcher::{Environment, Seat},
+    proc,
+};
 use object::{Endianness, Object, ObjectSymbol, ReadCache, read::elf::ElfFile64};
 use procfs::process::{MMapPath, Process};
 use std::{fs::File, path::Path};
@@ -8,7 +11,7 @@ use std::{fs::File, path::Path};
 /// Whether the process has loaded a library whose name starts with `name`.
 pub fn has_mapped(process: &Process, name: &str) -> bool {
     let is_it = |path: &MMapPath| matches!(path, MMapPath::Path(it) if it.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(name.as_bytes())));
-    process.maps().is_ok_and(|maps| maps.iter().any(|it| is_it(&it.pathname)))
+    proc::maps(process).is_ok_and(|maps| maps.iter().any(|it| is_it(&it.pathname)))
 }
 
 /// Whether a library's name is that of GCC's, LLVM's or Intel's OpenMP runtime.

@@ -8,7 +8,7 @@
 //!
 //! Where Slurm uses no cgroups, the environment gives the same labels.
 
-use super::launcher::Environment;
+use super::{launcher::Environment, proc};
 use crate::cpus::CpuSet;
 use procfs::process::Process;
 use std::{fs, path::Path};
@@ -82,7 +82,7 @@ fn cpus_of(path: &JobPath) -> Option<u32> {
 impl Allocation {
     /// The job that `process` is in, if any.
     pub fn of(process: &Process, environment: &Environment) -> Option<Self> {
-        let cgroups = process.cgroups().map(|it| it.0).unwrap_or_default();
+        let cgroups = proc::cgroups(process).map(|it| it.0).unwrap_or_default();
         let path = cgroups.iter().find_map(|cgroup| job_path(&cgroup.pathname));
         let stated = |name| environment.get(name).filter(|value| is_number(value));
         let known = path.as_ref().and_then(|it| {

@@ -5,6 +5,7 @@ use super::{
     image::{Image, Kind},
     library::{Backing, Library},
     owners::{distances, owners},
+    proc,
 };
 use anyhow::Result;
 use ballast_common::{units::Pid, unwind::Owner};
@@ -81,7 +82,7 @@ impl Surveyor {
             map.perms.contains(MMPermissions::EXECUTE) && wanted(&(map.address.0..map.address.1))
         };
         let code: Vec<_> =
-            self.process.maps()?.into_iter().filter(is_wanted).take(MAX_MAPPINGS).collect();
+            proc::maps(&self.process)?.into_iter().filter(is_wanted).take(MAX_MAPPINGS).collect();
         let mut before = std::mem::take(&mut self.known);
         before.retain(|_, backing| !matches!(backing, Backing::Hung));
         let new: Vec<_> =

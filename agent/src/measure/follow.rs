@@ -17,6 +17,7 @@ use crate::{
         image::Image,
         launcher::{Environment, Seat},
         library::Backing,
+        proc,
         selection::Selection,
         shared,
         survey::{Mapping, Surveyor},
@@ -142,7 +143,8 @@ impl Follower {
             && let tries @ 1.. = self.sheet_tries.get_or_insert(SHEET_TRIES)
         {
             let (process, name) = (&self.surveyor.process, format!("/memfd:{} ", sheet::NAME));
-            let sheet = process.status().ok().and_then(|it| shared::open(process, it.euid, &name));
+            let sheet =
+                proc::status(process).ok().and_then(|it| shared::open(process, it.euid, &name));
             *tries = sheet.map(|it| tell(News::Sheet(it))).map_or(*tries - 1, |()| 0);
         }
     }
