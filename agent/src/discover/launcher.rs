@@ -2,6 +2,7 @@
 //!
 //! It all comes from the environment, which the user controls: these are labels, never authority.
 
+use super::proc;
 use ballast_common::units::RankId;
 use procfs::process::Process;
 use std::{
@@ -11,6 +12,7 @@ use std::{
 };
 
 const MAX_ANCESTORS: usize = 64;
+const MAX_PROXY_COMMAND_BYTES: u64 = 16 << 10;
 
 /// The environment that a process started with.
 pub struct Environment(HashMap<OsString, OsString>);
@@ -37,12 +39,12 @@ pub fn digest(value: impl Hash) -> String {
 /// How one launcher tells a process its place. Each field lists variables, best first.
 struct Convention {
     name: &'static str,
-    /// One of these must be set.
-    marks: &'static [&'static str],
+    /// A variable that must be set, and how its value must begin.
+    mark: (&'static str, &'static str),
     rank: &'static [&'static str],
     size: &'static [&'static str],
     /// The same two, among the ranks on one node.
-    local: [&'static str; 2],
+    local: &'static [[&'static str; 2]],
     /// All of these together name the world.
     world: &'static [&'static str],
 }
@@ -51,47 +53,74 @@ const HYDRA: &str = "Hydra";
 const SLURM_LOCAL: [&str; 2] = ["SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"];
 
 /// Slurm comes last: under mpirun its variables are inherited from the launcher's daemon.
-const CONVENTIONS: [Convention; 5] = [
+const CONVENTIONS: [Convention; 7] = [
     Convention {
         // Its job id has 16 bits, and comes round again. The second variable is random.
         name: "Open MPI",
-        marks: &["OMPI_COMM_WORLD_RANK"],
+        mark: ("OMPI_COMM_WORLD_RANK", ""),
         rank: &["OMPI_COMM_WORLD_RANK"],
         size: &["OMPI_COMM_WORLD_SIZE"],
-        local: ["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+        local: &[["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"]],
         world: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
     },
     Convention {
+        // Only Intel's names the world.
         name: HYDRA,
-        marks: &["MPI_LOCALRANKID"],
+        mark: ("MPI_LOCALRANKID", ""),
         rank: &["PMI_RANK", "PMI_ID"],
         size: &["PMI_SIZE"],
-        local: ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
-        world: &[],
+        local: &[["MPI_LOCALRANKID", "MPI_LOCALNRANKS"]],
+        world: &["I_MPI_HYDRA_UUID"],
     },
     Convention {
+        // mpirun_rsh, whose id is its process's: src/pm/mpirun/mpispawn.c.
+        name: "MVAPICH",
+        mark: ("MPIRUN_ID", ""),
+        rank: &["PMI_ID"],
+        size: &["MPIRUN_NPROCS"],
+        local: &[
+            ["MVP_COMM_WORLD_LOCAL_RANK", "MVP_COMM_WORLD_LOCAL_SIZE"],
+            ["MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"],
+        ],
+        world: &["MPIRUN_ID"],
+    },
+    Convention {
+        // srun's cray_shasta plugin sets these too, but has no PALS_LOCAL_SIZE.
         name: "Cray PALS",
-        marks: &["PALS_RANKID"],
+        mark: ("PALS_RANKID", ""),
         rank: &["PALS_RANKID"],
         size: &["PMI_SIZE"],
-        local: ["PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"],
+        local: &[
+            ["PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"],
+            ["PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"],
+            SLURM_LOCAL,
+        ],
         world: &["PALS_APID"],
     },
     Convention {
         name: "PMIx",
-        marks: &["PMIX_RANK"],
+        mark: ("PMIX_NAMESPACE", "slurm.pmix."),
         rank: &["PMIX_RANK"],
         size: &["SLURM_STEP_NUM_TASKS"],
-        local: SLURM_LOCAL,
+        local: &[SLURM_LOCAL],
+        world: &["PMIX_NAMESPACE", "SLURM_RESTART_COUNT"],
+    },
+    Convention {
+        // Under any other server, such as PRRTE's, a Slurm step counts daemons and not ranks.
+        name: "PMIx",
+        mark: ("PMIX_RANK", ""),
+        rank: &["PMIX_RANK"],
+        size: &[],
+        local: &[],
         world: &["PMIX_NAMESPACE", "SLURM_RESTART_COUNT"],
     },
     Convention {
         name: "Slurm",
         // A batch script has a task number too, and no step.
-        marks: &["SLURM_STEP_NUM_TASKS"],
+        mark: ("SLURM_STEP_NUM_TASKS", ""),
         rank: &["SLURM_PROCID"],
         size: &["SLURM_STEP_NUM_TASKS"],
-        local: SLURM_LOCAL,
+        local: &[SLURM_LOCAL],
         world: &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"],
     },
 ];
@@ -146,7 +175,7 @@ impl Seat {
             let local = Some(Local { index: 0, ranks: 1 });
             Self { launcher: Self::ALONE, world, rank: RankId(0), size: Some(1), local }
         });
-        if seat.launcher == HYDRA {
+        if seat.launcher == HYDRA && seat.world.is_empty() {
             seat.world = hydra_world(process).unwrap_or_default();
         }
         seat.world = digest((seat.launcher, &seat.world));
@@ -162,14 +191,15 @@ impl Seat {
         let values = |names: &'static [&str]| names.iter().filter_map(|name| environment.get(name));
         let number = |names| values(names).find_map(|value| value.trim().parse().ok());
         CONVENTIONS.iter().find_map(|convention| {
-            values(convention.marks).next()?;
+            let (mark, start) = convention.mark;
+            environment.get(mark).filter(|it| it.starts_with(start))?;
             let rank = number(convention.rank)?;
             Some(Self {
                 launcher: convention.name,
                 world: values(convention.world).collect::<Vec<_>>().join("."),
                 rank: RankId(rank),
                 size: number(convention.size).filter(|size| *size > rank),
-                local: Local::read(convention.local, environment),
+                local: convention.local.iter().find_map(|names| Local::read(*names, environment)),
             })
         })
     }
@@ -188,11 +218,11 @@ pub fn launcher_of(process: &Process) -> Option<Process> {
     ancestors(process).find(|ancestor| own.is_none() || seat(ancestor) != own)
 }
 
-/// Hydra names no world in the environment. Its proxy on each node is told where mpiexec listens,
-/// and the number of the process group.
+/// MPICH's Hydra names no world in the environment. Its proxy on each node is told where mpiexec
+/// listens, and the number of the process group.
 fn hydra_world(process: &Process) -> Option<String> {
     ancestors(process).find_map(|ancestor| {
-        let words = ancestor.cmdline().ok()?;
+        let words = proc::command(&ancestor, MAX_PROXY_COMMAND_BYTES).ok()?;
         let after = |flag| words.iter().skip_while(|word| *word != flag).nth(1);
         let mpiexec = after("--control-port").or_else(|| after("--upstream-port"))?;
         Some(format!("{mpiexec}.{}", after("--pgid")?))
@@ -203,11 +233,17 @@ fn hydra_world(process: &Process) -> Option<String> {
 mod tests {
     use super::*;
 
-    fn seat(variables: &str) -> Option<(&'static str, String, u32, Option<u32>)> {
+    fn whole_seat(variables: &str) -> Option<Seat> {
         let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
-        let seat = Seat::from_environment(&Environment(
-            pairs.map(|(k, v)| (k.into(), v.into())).collect(),
-        ))?;
+        Seat::from_environment(&Environment(pairs.map(|(k, v)| (k.into(), v.into())).collect()))
+    }
+
+    fn local(variables: &str) -> Option<(u32, u32)> {
+        whole_seat(variables)?.local.map(|it| (it.index, it.ranks))
+    }
+
+    fn seat(variables: &str) -> Option<(&'static str, String, u32, Option<u32>)> {
+        let seat = whole_seat(variables)?;
         Some((seat.launcher, seat.world, seat.rank.0, seat.size))
     }
 
@@ -231,6 +267,29 @@ mod tests {
         assert_eq!(seat("PALS_RANKID=3 PALS_APID=ab"), Some(("Cray PALS", "ab".into(), 3, None)));
         let pmix = format!("{STEP} PMIX_RANK=1 PMIX_NAMESPACE=slurm.pmix.7.2");
         assert_eq!(seat(&pmix), Some(("PMIx", "slurm.pmix.7.2".into(), 1, Some(4))));
+    }
+
+    #[test]
+    fn intel_mpi_and_mpirun_rsh_name_their_worlds() {
+        let intel = "MPI_LOCALRANKID=0 PMI_RANK=6 PMI_SIZE=8 I_MPI_HYDRA_UUID=9d26-7c";
+        assert_eq!(seat(intel), Some(("Hydra", "9d26-7c".into(), 6, Some(8))));
+        let rsh = "MPIRUN_ID=77 MPIRUN_NPROCS=8 PMI_ID=5 \
+                   MV2_COMM_WORLD_LOCAL_RANK=1 MV2_COMM_WORLD_LOCAL_SIZE=4";
+        assert_eq!(seat(rsh), Some(("MVAPICH", "77".into(), 5, Some(8))));
+        assert_eq!(local(rsh), Some((1, 4)));
+    }
+
+    #[test]
+    fn a_step_numbers_the_ranks_only_if_it_started_them() {
+        let step = format!("{STEP} SLURM_NODEID=0 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2(x2)");
+        let prrte = format!("{step} PMIX_RANK=2 PMIX_NAMESPACE=prterun-n1-9@1");
+        assert_eq!(seat(&prrte), Some(("PMIx", "prterun-n1-9@1".into(), 2, None)));
+        assert_eq!(local(&prrte), None);
+        for plugin in
+            ["PMIX_RANK=1 PMIX_NAMESPACE=slurm.pmix.7.2", "PALS_RANKID=1 PALS_LOCAL_RANKID=1"]
+        {
+            assert_eq!(local(&format!("{step} {plugin}")), Some((1, 2)), "{plugin}");
+        }
     }
 
     #[test]
