@@ -130,7 +130,9 @@ pub(super) fn started() {
             Scope::around(INIT.load(Relaxed)).filter(|it| it.address(c"PMPI_Comm_rank").is_some());
         let Some(world) = World::find(library.unwrap_or(Scope::ALL)).filter(|_| !is_running())
         else {
-            warn("this MPI is of neither Open MPI's kind nor MPICH's, so its calls are left alone");
+            warn(
+                "this MPI's ABI is not the standard's, Open MPI's or MPICH's, so its calls are left alone",
+            );
             return Ok(Code::NO_UPDATE);
         };
         let is_wanted = !is_only_to_time();

@@ -1,4 +1,4 @@
-//! The library's own use of MPI, in the ABI of Open MPI or of MPICH and its kin.
+//! The library's own use of MPI, in the standard's ABI, Open MPI's, or that of MPICH and its kin.
 
 #![expect(unsafe_code, reason = "MPI is called through the loader")]
 
@@ -12,6 +12,8 @@ use std::{
 
 /// `MPI_COMM_WORLD` and `MPI_BYTE` in MPICH's ABI. Open MPI's are the addresses of symbols.
 const MPICH: [usize; 2] = [0x4400_0000, 0x4c00_010d];
+/// The same in the ABI of MPI 5.0, chapter 20.
+const STANDARD: [usize; 2] = [0x101, 0x247];
 
 /// A world, as one rank sees it.
 #[derive(Clone, Copy)]
@@ -29,6 +31,20 @@ fn address<T>(place: &mut T) -> usize {
     std::ptr::from_mut(place).expose_provenance()
 }
 
+/// Whether `library` has the standard's ABI. It then has its maker's own symbols too, but not its handles.
+fn is_standard(library: Scope) -> bool {
+    type Version = unsafe extern "C" fn(&mut c_int, &mut c_int) -> c_int;
+    // SAFETY: that is the function's type, in every ABI.
+    let Some(version) = (unsafe { library.function::<Version>(c"PMPI_Abi_get_version") }) else {
+        // MPICH 4.3 has the ABI, and not yet that function.
+        let rank = |it: Scope| it.address(c"PMPI_Comm_rank");
+        return Scope::of(c"libmpi_abi.so.1", false).is_some_and(|it| rank(it) == rank(library));
+    };
+    let (mut major, mut minor) = (-1, -1);
+    // SAFETY: it writes the two integers, which are -1 in any other ABI.
+    unsafe { version(&mut major, &mut minor) == 0 && major > 0 }
+}
+
 impl World {
     /// That of the MPI in `library`, which has started.
     pub(super) fn find(library: Scope) -> Option<Self> {
@@ -38,6 +54,7 @@ impl World {
         // A program may have its own copy of a library's data, and that is then the one in use.
         let data = |name| Scope::ALL.address(name).or(library.address(name));
         let [communicator, byte] = match open_mpi {
+            _ if is_standard(library) => STANDARD,
             Some([world, byte]) => [data(world)?, data(byte)?],
             None => [c"MPIR_Dup_fn", c"MPIR_Err_create_code"]
                 .iter()
