@@ -44,7 +44,7 @@ pub struct Function {
 pub enum Kind {
     /// It defines `PMPI_Init`: a process that maps it may be a rank.
     Mpi,
-    /// It is one Open MPI component, and so MPI's code throughout.
+    /// It is one Open MPI component, or its back end, and so MPI's code throughout.
     Component,
     /// It is a layer under MPI, such as UCX or PMIx.
     Transport,
@@ -113,11 +113,12 @@ impl Image {
     pub fn read(source: &Source, numbers: &Functions) -> Result<Self> {
         let Some(elf) = Elf::read(source)? else { return Ok(Self::default()) };
         let (mut kind, mut twins, mut components) = (Kind::Other, HashSet::new(), HashSet::new());
-        let (mut layers, mut runtime) = (0, None);
+        let (mut layers, mut runtime, mut is_back_end) = (0, None, false);
         for symbol in elf.symbols() {
             let is_mark = runtimes::marks_open_mp(symbol.name) || runtimes::marks_gpu(symbol.name);
             runtime =
                 runtime.or((is_mark && symbol.defined && symbol.function).then_some(symbol.name));
+            is_back_end |= symbol.defined && names::marks_back_end(symbol.name);
             let marks = meanings::MARKS.iter().filter(|it| symbol.defined && it.0 == symbol.name);
             layers = marks.fold(layers, |bits, it| bits | it.1.bit());
             if let Some(name) = names::entry_name(symbol.name).filter(|name| name.profiling) {
@@ -136,7 +137,7 @@ impl Image {
             }
         }
         // Open MPI's base libraries hold several components, and hooks on the application's munmap.
-        if kind == Kind::Other && components.len() == 1 {
+        if kind == Kind::Other && (components.len() == 1 || is_back_end) {
             kind = Kind::Component;
         }
 
@@ -199,6 +200,22 @@ mod tests {
         assert_eq!((image.kind, image.functions.len()), (Kind::Other, 0));
         assert!(image.needed.iter().any(|name| name.starts_with("libc.")));
         assert!(image.geometry.eh_frame_hdr.is_some());
+    }
+
+    #[test]
+    fn open_mpis_back_end_is_mpi_with_or_without_the_entry_points() {
+        let directory = tempfile::tempdir().unwrap();
+        let kind = |source: &str| {
+            std::fs::write(directory.path().join("it.c"), source).unwrap();
+            let mut compiler = std::process::Command::new("cc");
+            compiler.args(["-shared", "-fPIC", "-o", "it.so", "it.c"]).current_dir(&directory);
+            assert!(compiler.status().unwrap().success());
+            read(&std::fs::read(directory.path().join("it.so")).unwrap()).unwrap().kind
+        };
+        let base = "int mca_pml_ob1_component = 1, mca_coll_basic_component = 1;";
+        let back_end = format!("{base} void ompi_mpi_finalize(void) {{}}");
+        let whole = format!("{back_end} void PMPI_Init(void) {{}}");
+        assert_eq!([base, &back_end, &whole].map(kind), [Kind::Other, Kind::Component, Kind::Mpi]);
     }
 
     #[test]

@@ -8,6 +8,7 @@ use ballast_common::activity::Activity;
 use std::{collections::HashMap, sync::Mutex};
 
 const MAX_NAME_BYTES: usize = 80;
+const OPEN_MPI_FINALIZE: &str = "ompi_mpi_finalize";
 
 /// Each prefix, what it becomes, and whether it is of the profiling interface.
 const PREFIXES: [(&str, &str, bool); 6] = [
@@ -63,7 +64,7 @@ pub fn entry_name(symbol: &str) -> Option<EntryName> {
 
 /// What a function that is no entry point is for, in a file that holds an MPI.
 pub fn internal_activity(symbol: &str) -> Option<Activity> {
-    if symbol == "ompi_mpi_finalize" {
+    if symbol == OPEN_MPI_FINALIZE {
         // `MPI_Finalize` jumps here through the PLT, and leaves no frame.
         return Some(Activity::FINALIZE);
     }
@@ -87,17 +88,24 @@ pub fn is_component(symbol: &str) -> bool {
     symbol.starts_with("mca_") && symbol.ends_with("_component")
 }
 
+/// Whether a library that defines `symbol`, and no `PMPI_Init`, is all of Open MPI but its entry
+/// points: `libopen_mpi`, which serves both of its ABIs.
+pub fn marks_back_end(symbol: &str) -> bool {
+    symbol == OPEN_MPI_FINALIZE
+}
+
 /// Whether a program may call `function` without ever starting MPI.
 pub fn is_callable_before_init(function: &str) -> bool {
     ["MPI_Initialized", "MPI_Finalized", "MPI_Get_version", "MPI_Get_library_version"]
         .contains(&function)
+        || function.starts_with("MPI_Abi_")
 }
 
 /// The functions that TALP does not wrap. A loop on `MPI_Wtime` is work, not communication.
 fn is_untimed(function: &str) -> bool {
     ["MPI_Wtime", "MPI_Wtick", "MPI_Aint_add", "MPI_Aint_diff", "MPI_Pcontrol"].contains(&function)
         || ["MPI_T_", "MPI_Sizeof"].iter().any(|prefix| function.starts_with(prefix))
-        || ["_c2f", "_f2c", "_c2f08", "_f082c", "_f2f08", "_f082f", "_fn"]
+        || ["_c2f", "_f2c", "_c2f08", "_f082c", "_f2f08", "_f082f", "_toint", "_fromint", "_fn"]
             .iter()
             .any(|end| function.ends_with(end))
 }
@@ -164,6 +172,7 @@ mod tests {
             "MPI_Comm_rank_f08",
             "pmpir_comm_rank_f08ts_large_",
             "PMPI_Comm_rank_c",
+            "mpi_comm_rank_c_f08ts_",
         ] {
             let name = entry_name(symbol).unwrap();
             assert_eq!(name.function, "MPI_Comm_rank");
@@ -186,6 +195,7 @@ mod tests {
         assert_eq!(functions.activity("MPI_Init_thread"), Activity::INIT);
         assert_eq!(functions.activity("MPI_Wtime"), Activity::UNTIMED);
         assert_eq!(functions.activity("MPI_Comm_f2c"), Activity::UNTIMED);
+        assert_eq!(functions.activity("MPI_Comm_fromint"), Activity::UNTIMED);
         assert!(functions.activity("MPI_Type_create_f90_real").is_named());
     }
 }

@@ -69,8 +69,8 @@ const KINDS: [(&str, &[&str]); 4] = [
     (
         "point_to_point",
         &[
-            "bsend", "mprobe", "mrecv", "probe", "recv", "rsend", "send", "ssend", "start", "test",
-            "wait",
+            "bsend", "mprobe", "mrecv", "parrived", "pready", "precv", "probe", "psend", "recv",
+            "rsend", "send", "ssend", "start", "test", "wait",
         ],
     ),
     (
@@ -95,7 +95,8 @@ pub fn kind_of(function: &str) -> &'static str {
     let name = function.split_once('_').map_or("", |(_, name)| name).to_ascii_lowercase();
     let name = if name == "get" { "put" } else { name.strip_prefix('i').unwrap_or(&name) };
     let is_of = |starts: &[&str]| {
-        starts.iter().any(|start| name.starts_with(start)) && !name.starts_with("alloc")
+        starts.iter().any(|start| name.starts_with(start))
+            && !["alloc_mem", "reduce_local"].contains(&name)
     };
     KINDS.iter().find(|(_, starts)| is_of(starts)).map_or("other", |(kind, _)| kind)
 }
@@ -119,6 +120,12 @@ mod tests {
             functions.map(kind_of),
             ["collective", "point_to_point", "one_sided", "io", "other", "other", "other"]
         );
+    }
+
+    #[test]
+    fn partitions_are_point_to_point_and_a_local_reduction_is_no_collective() {
+        let functions = ["MPI_Pready_range", "MPI_Parrived", "MPI_Reduce_local"];
+        assert_eq!(functions.map(kind_of), ["point_to_point", "point_to_point", "other"]);
     }
 
     #[test]
