@@ -32,6 +32,8 @@ impl Activity {
     pub const INIT: Self = Self(9);
     /// `MPI_Finalize`.
     pub const FINALIZE: Self = Self(10);
+    /// What records call that.
+    pub const FINALIZE_NAME: &str = "MPI_Finalize";
     /// The number of the first of the other functions.
     pub const FIRST_NAMED: u16 = 11;
 

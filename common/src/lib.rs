@@ -45,3 +45,5 @@ pub mod sheet;
 pub mod talp;
 #[cfg(feature = "std")]
 pub mod wire;
+#[cfg(feature = "std")]
+pub mod words;

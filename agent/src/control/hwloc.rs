@@ -1,9 +1,9 @@
 //! Asks hwloc for a machine's tree, and copies it out. Nothing else touches the library.
 
 use super::topology::{Kind, Object};
-use crate::{kernel::environment, report::words::plain, text_of};
+use crate::{kernel::environment, text_of};
 use anyhow::{Context, Result, ensure};
-use ballast_common::{thread::MAX_CPUS, units::Cpu};
+use ballast_common::{thread::MAX_CPUS, units::Cpu, words::plain};
 use hwlocality::{
     object::{TopologyObject, attributes::ObjectAttributes, types::ObjectType},
     topology::builder::{BuildFlags, TopologyBuilder},

@@ -4,9 +4,9 @@
 //! leaves may differ in depth. Topology order is the order of the leaves.
 
 use super::hwloc;
-use crate::{cpus::CpuSet, report::words::plain};
+use crate::cpus::CpuSet;
 use anyhow::{Context, Result};
-use ballast_common::units::Cpu;
+use ballast_common::{units::Cpu, words::plain};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 

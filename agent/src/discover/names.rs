@@ -123,14 +123,12 @@ struct Numbered {
 impl Functions {
     /// The name under which MPI time with no known function is shown.
     pub const OTHER: &str = "(other MPI code)";
-    /// The name of [`Activity::FINALIZE`].
-    pub const FINALIZE: &str = "MPI_Finalize";
 
     /// The number of `function`. Once the numbers run out, new functions go unnamed.
     pub fn activity(&self, function: &str) -> Activity {
         match function {
             "MPI_Init" | "MPI_Init_thread" => return Activity::INIT,
-            Self::FINALIZE => return Activity::FINALIZE,
+            Activity::FINALIZE_NAME => return Activity::FINALIZE,
             _ if is_untimed(function) => return Activity::UNTIMED,
             _ => {}
         }
@@ -152,7 +150,7 @@ impl Functions {
         let named = index.and_then(|index| lock(&self.0).names.get(usize::from(index)).cloned());
         named.unwrap_or_else(|| match activity {
             Activity::INIT => "MPI_Init".into(),
-            Activity::FINALIZE => Self::FINALIZE.into(),
+            Activity::FINALIZE => Activity::FINALIZE_NAME.into(),
             _ => Self::OTHER.into(),
         })
     }

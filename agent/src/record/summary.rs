@@ -11,9 +11,8 @@ use super::{
     regions::{self, RegionSummary},
 };
 use crate::cpus::{CpuSet, ranges};
-use crate::discover::names::Functions;
 use ballast_common::{
-    activity::Split,
+    activity::{Activity, Split},
     pop::Pop,
     units::{Nanos, RankId},
 };
@@ -173,7 +172,7 @@ impl<'a> RankSummary<'a> {
         times.error_ns += window.error_ns;
         let functions = record.modules.mpi_functions();
         let functions = add_up(
-            functions.chain((wait != Nanos::ZERO).then_some((Functions::FINALIZE, barrier))),
+            functions.chain((wait != Nanos::ZERO).then_some((Activity::FINALIZE_NAME, barrier))),
         );
         Self {
             record,

@@ -1,5 +1,7 @@
 //! Numbers and users' text, as people read them.
 
+pub use ballast_common::words::{count, plain};
+
 use crate::record::{Rank, Record};
 use ballast_common::{activity::Split, units::Nanos};
 use itertools::Itertools;
@@ -67,36 +69,14 @@ pub fn bar(split: Split, width: usize) -> [String; 4] {
         .map(|(c, n)| c.repeat(n))
 }
 
-/// "1 rank", "2 ranks".
-pub fn count(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 /// "rank 3", or the node where that is all that is known.
 pub fn who(rank: &Rank) -> String {
     rank.group.map_or_else(|| format!("rank {}", rank.rank), |_| plain(&rank.host, 40))
 }
 
-/// A user's text, with nothing in it that a terminal would act on, and at most `most` characters.
-pub fn plain(text: &str, most: usize) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_default().collect() } else { vec![c] };
-    let mut characters: Vec<_> = text.chars().flat_map(escape).take(most + 1).collect();
-    if characters.len() > most {
-        characters.truncate(most - 1);
-        characters.push('…');
-    }
-    characters.into_iter().collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn text_cannot_steer_a_terminal() {
-        assert_eq!(plain("a\x1b[2J\né", 40), "a\\u{1b}[2J\\né");
-        assert_eq!(plain("éééééé", 4), "ééé…");
-    }
 
     #[test]
     fn times_keep_their_digits_at_any_size() {

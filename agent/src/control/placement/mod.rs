@@ -14,8 +14,9 @@ pub use policy::Policy;
 pub use variables::resolve;
 
 use super::topology::Topology;
-use crate::{cpus::CpuSet, report::words::count};
+use crate::cpus::CpuSet;
 use anyhow::{Context, Result, ensure};
+use ballast_common::words::count;
 use itertools::Itertools;
 use policy::{Level, Rule};
 use std::collections::BTreeMap;

@@ -1,7 +1,8 @@
 //! Policies and their text, `NAME[:OPTION][/THREADS]`, which is how they travel between nodes.
 
-use crate::{control::topology::Topology, cpus::CpuSet, report::words::count};
+use crate::{control::topology::Topology, cpus::CpuSet};
 use anyhow::{Result, ensure};
+use ballast_common::words::count;
 use itertools::Itertools;
 use std::{fmt, num::NonZero, str::FromStr};
 
