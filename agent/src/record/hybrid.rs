@@ -3,7 +3,7 @@
 use super::{
     Estimate, Rank,
     modules::catalogue::{GPU, OPEN_MP},
-    summary::Times,
+    times::Times,
 };
 use ballast_common::{pop::balance, units::Nanos};
 use serde::Serialize;

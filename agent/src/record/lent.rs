@@ -2,7 +2,7 @@
 //!
 //! Its threads share CPUs by design then, so how long one of them is in MPI says nothing of waste.
 
-use super::{Rank, Role, combined_error, summary::Times};
+use super::{Rank, Role, combined_error, times::Times};
 use ballast_common::{activity::Split, units::Nanos};
 use serde::{Deserialize, Serialize};
 

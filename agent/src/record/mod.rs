@@ -11,6 +11,7 @@ pub mod modules;
 pub mod regions;
 pub mod store;
 pub mod summary;
+mod times;
 
 pub use estimate::{Estimate, Z};
 pub use lent::{KernelLending, Lending};

@@ -1,13 +1,12 @@
 //! The screen of `ballast top`: jobs, one job's ranks, one rank's threads, the CPUs, and history.
-//!
-//! "Now" is the difference between the newest record and the one a few refreshes back, since one
-//! refresh holds too few samples.
+
+mod recent;
 
 use super::{
     jobs::{JobLine, efficiency},
     words::{self, percent, plain, steps, time},
 };
-use crate::record::{Rank, Record, Region, Role, Thread, summary::JobSummary};
+use crate::record::{Rank, Record, Region, Role, Thread};
 use ballast_common::{
     activity::Split,
     units::{Cpu, Nanos},
@@ -20,18 +19,10 @@ use ratatui::{
     text::{Line, Span},
     widgets::{Block, Cell, Paragraph, Row, Sparkline, Table, TableState, Wrap},
 };
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use recent::{Job, Recent, of_callers, total, useful_share};
+use std::collections::{BTreeMap, HashMap};
 
-const RECENT_REFRESHES: usize = 4;
-const HISTORY: usize = 512;
 const LEVELS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-
-struct Job {
-    /// Its last few records, the newest last.
-    recent: VecDeque<Record>,
-    /// Its efficiency "now", at each refresh.
-    history: VecDeque<Option<f64>>,
-}
 
 /// What the screen shows, and where its cursors are.
 #[derive(Default)]
@@ -45,57 +36,6 @@ pub struct Top {
     job: usize,
     rank: usize,
     on_ranks: bool,
-}
-
-/// A thread's time in each state since the oldest recent record: on a CPU, runnable, asleep.
-type Recent = [Split; 3];
-
-fn total(states: Recent) -> Split {
-    states.into_iter().sum()
-}
-
-fn useful_share(split: Split) -> Option<f64> {
-    ballast_common::pop::Load { useful: split.useful_ns, mpi: split.mpi_ns }.efficiency()
-}
-
-impl Job {
-    fn record(&self) -> &Record {
-        &self.recent[self.recent.len() - 1]
-    }
-
-    /// Its recent time, as its efficiency counts it.
-    fn split_now(&self) -> Split {
-        let times = |record| JobSummary::of(record).figures.times;
-        let (old, new) = (times(&self.recent[0]), times(self.record()));
-        match (old.shared, new.shared) {
-            (Some(_), Some(_)) if self.recent.len() > 1 => new.split - old.split,
-            (_, Some(_)) => new.split,
-            (_, None) => self.ranks().iter().map(|(_, threads)| total(of_callers(threads))).sum(),
-        }
-    }
-
-    /// The threads of each rank, with their recent times.
-    fn ranks(&self) -> Vec<(&Rank, Vec<(&Thread, Recent)>)> {
-        let old =
-            self.recent.iter().take(usize::from(self.recent.len() > 1)).flat_map(Record::ranks);
-        let old: HashMap<_, _> =
-            old.flat_map(|rank| rank.threads.iter().map(|it| ((rank.pid, it.tid), it))).collect();
-        let states = |thread: &Thread| [thread.on_cpu, thread.runnable, thread.sleeping];
-        let recent = |rank: &Rank, thread: &Thread| {
-            let before = old.get(&(rank.pid, thread.tid)).map(|it| states(it)).unwrap_or_default();
-            std::array::from_fn(|state| states(thread)[state] - before[state])
-        };
-        self.record()
-            .ranks()
-            .map(|rank| (rank, rank.threads.iter().map(|it| (it, recent(rank, it))).collect()))
-            .collect()
-    }
-}
-
-fn of_callers(threads: &[(&Thread, Recent)]) -> Recent {
-    std::array::from_fn(|state| {
-        threads.iter().filter(|(it, _)| it.role == Role::Caller).map(|(_, it)| it[state]).sum()
-    })
 }
 
 fn share(part: Nanos, states: Recent) -> String {
@@ -146,14 +86,8 @@ impl Top {
         let mut before: HashMap<_, _> =
             self.jobs.drain(..).map(|job| (key(job.record()), job)).collect();
         for record in records.into_iter().sorted_by_key(|record| record.start_unix_ns) {
-            let mut job = before
-                .remove(&key(&record))
-                .unwrap_or(Job { recent: VecDeque::new(), history: VecDeque::new() });
-            job.recent.drain(..job.recent.len().saturating_sub(RECENT_REFRESHES));
-            job.recent.push_back(record);
-            let now = useful_share(job.split_now());
-            job.history.truncate(HISTORY);
-            job.history.push_front(now);
+            let mut job = before.remove(&key(&record)).unwrap_or_default();
+            job.refresh(record);
             self.jobs.push(job);
         }
         self.job = self.jobs.iter().position(|job| Some(key(job.record())) == chosen).unwrap_or(0);

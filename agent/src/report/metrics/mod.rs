@@ -4,154 +4,25 @@
 //! worlds come first for three of those places. The rest are added up as one, each weighted by its time.
 //! A world with OpenMP teams or a GPU has more series, so such a job has fewer places.
 
-use super::series::{self as s, Series};
+mod page;
+mod totals;
+
+pub use page::Health;
+
+use super::series as s;
 use crate::record::{
-    Edge, Record, combined_error,
-    summary::{JobSummary, Times, WorldSummary},
+    Edge, Record,
+    summary::{JobSummary, WorldSummary},
 };
 use anyhow::Result;
-use ballast_common::{event::Drops, units::Nanos};
+use ballast_common::units::Nanos;
 use itertools::Itertools;
-use procfs::WithCurrentSystemInfo;
-use prometheus::{
-    TextEncoder,
-    proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
-};
-use std::collections::{BTreeMap, HashMap};
+use page::Page;
+use std::collections::HashMap;
+use totals::{Totals, hybrid_series, named};
 
 /// The series that a job has for its worlds, and those that a world of plain MPI takes.
 const WORLD_SERIES: [usize; 2] = [40, 10];
-/// So many of a job's regions get two series each, beyond the 50.
-const NAMED_REGIONS: usize = 8;
-/// Or so many, if they are malleable tasks.
-const NAMED_TASKS: usize = 128;
-const WORLD_COUNTERS: [Series; 11] = [
-    s::USEFUL,
-    s::MPI,
-    s::UNKNOWN,
-    s::PREEMPTED,
-    s::ASLEEP,
-    s::LENT,
-    s::BORROWED,
-    s::SERIAL,
-    s::IMBALANCE,
-    s::SCHEDULING,
-    s::OFFLOAD,
-];
-
-/// The agent's own state.
-#[derive(Default)]
-pub struct Health {
-    /// Processes that are being measured.
-    pub processes: usize,
-    /// Their threads.
-    pub threads: usize,
-    /// Their entries in the kernel's maps.
-    pub map_entries: usize,
-    /// What the kernel programs dropped.
-    pub drops: Drops,
-    /// Processes that were not measured, or not kept.
-    pub processes_dropped: u64,
-    /// Records that were not written.
-    pub records_dropped: u64,
-}
-
-/// The counters and gauges of one world, or the sum of several.
-#[derive(Clone, Default)]
-struct Totals {
-    /// By series, and by the value of its own label if it has one.
-    counters: BTreeMap<(Series, String), Nanos>,
-    error: Nanos,
-    /// The busiest rank's useful share, times the classified time.
-    busiest: Nanos,
-    classified: Nanos,
-    ranks: usize,
-}
-
-/// The series that only a hybrid world has.
-fn hybrid_series(world: &WorldSummary) -> impl Iterator<Item = (Series, Nanos)> {
-    let Times { split, idle, .. } = world.figures.times;
-    let idle = idle.into_iter().flat_map(|it| {
-        [
-            (s::SERIAL, it.serial_ns),
-            (s::IMBALANCE, it.imbalance_ns),
-            (s::SCHEDULING, it.scheduling_ns),
-        ]
-    });
-    idle.chain((!split.offload_ns.is_zero()).then_some((s::OFFLOAD, split.offload_ns)))
-}
-
-impl Totals {
-    fn of(world: &WorldSummary, with_ranks: bool) -> Self {
-        let times = world.figures.times;
-        let mut counters = BTreeMap::<_, Nanos>::new();
-        let mut count = |series, label: &str, time| {
-            *counters.entry((series, label.to_owned())).or_default() += time;
-        };
-        let off_cpu = times.off_cpu.unwrap_or_default();
-        let details = match times.shared {
-            Some(shared) => [(s::LENT, shared.lent_ns), (s::BORROWED, shared.borrowed_ns)],
-            None => [(s::PREEMPTED, off_cpu.preempted_ns), (s::ASLEEP, off_cpu.asleep_ns)],
-        };
-        let split = [
-            (s::USEFUL, times.split.useful_ns),
-            (s::MPI, times.split.mpi_ns),
-            (s::UNKNOWN, times.split.unknown_ns),
-        ];
-        split
-            .into_iter()
-            .chain(details)
-            .chain(hybrid_series(world))
-            .for_each(|(series, time)| count(series, "", time));
-        count(
-            s::CPU,
-            "",
-            world.record.ranks.iter().flat_map(|it| &it.threads).map(|it| it.on_cpu.total()).sum(),
-        );
-        for (function, time) in &world.figures.functions {
-            count(s::BY_KIND, s::kind_of(function), time.time_ns);
-        }
-        for region in named(world.regions.iter().filter(|it| !it.name.is_empty()), |it| it.name).0 {
-            count(s::REGION_USEFUL, region.name, region.whole.times.useful_ns);
-            count(s::REGION_MPI, region.name, region.whole.times.mpi_ns);
-        }
-        for rank in world.ranks.iter().filter(|_| with_ranks) {
-            count(
-                s::RANK_USEFUL,
-                &rank.rank.to_string(),
-                rank.times.split.classified() - rank.times.split.mpi_ns,
-            );
-            count(s::RANK_MPI, &rank.rank.to_string(), rank.times.split.mpi_ns);
-        }
-        let classified = times.split.classified();
-        let busiest = classified.scaled(world.figures.busiest[1].value);
-        let error = combined_error([times.error_ns, times.runtime_error_ns]);
-        Self { counters, error, busiest, classified, ranks: world.ranks.len() }
-    }
-
-    fn add(&mut self, other: &Self) {
-        for (key, time) in other
-            .counters
-            .iter()
-            .filter(|((series, _), _)| ![s::RANK_USEFUL, s::RANK_MPI].contains(series))
-        {
-            *self.counters.entry(key.clone()).or_default() += *time;
-        }
-        self.error = combined_error([self.error, other.error]);
-        self.busiest += other.busiest;
-        self.classified += other.classified;
-        self.ranks += other.ranks;
-    }
-}
-
-/// The regions that get series, and the others.
-fn named<T>(regions: impl Iterator<Item = T>, name: impl Fn(&T) -> &str) -> (Vec<T>, Vec<T>) {
-    let mut room = [NAMED_REGIONS, NAMED_TASKS];
-    regions.partition(|it| {
-        let room = &mut room[usize::from(name(it).starts_with(ballast_common::pool::TASK))];
-        std::mem::replace(room, room.saturating_sub(1)) > 0
-    })
-}
 
 /// Where a world's figures go. It never moves between its own series and the rest's, since
 /// Prometheus would then count it twice.
@@ -175,94 +46,6 @@ struct Job {
     /// The sums of the worlds that have left: of all, and of those without their own series.
     left: [Totals; 2],
     start: Option<Nanos>,
-}
-
-#[derive(Default)]
-struct Page(BTreeMap<Series, Vec<Metric>>);
-
-impl Page {
-    fn put(&mut self, series: Series, labels: &[(&str, &str)], value: f64) {
-        let labels = labels.iter().map(|(name, value)| {
-            let mut label = LabelPair::default();
-            label.set_name((*name).into());
-            label.set_value((*value).into());
-            label
-        });
-        let mut metric = Metric::from_label(labels.collect());
-        let (mut counter, mut gauge) = (Counter::default(), Gauge::default());
-        counter.set_value(value);
-        gauge.set_value(value);
-        metric.set_counter(counter);
-        metric.set_gauge(gauge);
-        self.0.entry(series).or_default().push(metric);
-    }
-
-    fn counters(&mut self, totals: &Totals, wanted: &[Series], labels: &[(&str, &str)]) {
-        for ((series, own), time) in
-            totals.counters.iter().filter(|((series, _), _)| wanted.contains(series))
-        {
-            let label = match *series {
-                s::BY_KIND => "kind",
-                s::REGION_USEFUL | s::REGION_MPI => "region",
-                _ => "rank",
-            };
-            let own = (!own.is_empty()).then_some((label, own.as_str()));
-            self.put(*series, &labels.iter().copied().chain(own).collect_vec(), time.seconds());
-        }
-    }
-
-    fn world(&mut self, labels: &[(&str, &str)], totals: &Totals) {
-        self.counters(
-            totals,
-            &[&WORLD_COUNTERS[..], &[s::RANK_USEFUL, s::RANK_MPI]].concat(),
-            labels,
-        );
-        self.put(s::ERROR, labels, totals.error.seconds());
-        self.put(s::BUSIEST, labels, totals.busiest.share_of(totals.classified));
-        self.put(s::RANKS, labels, totals.ranks as f64);
-    }
-
-    fn agent(&mut self, health: &Health) -> Result<()> {
-        let own = procfs::process::Process::myself()?;
-        self.put(s::AGENT, &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
-        let cpu = nix::time::clock_gettime(nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID)?;
-        self.put(s::AGENT_CPU, &[], std::time::Duration::from(cpu).as_secs_f64());
-        self.put(s::AGENT_MEMORY, &[], own.stat()?.rss_bytes().get() as f64);
-        let sizes = [own.fd_count()?, health.processes, health.threads, health.map_entries];
-        for (series, size) in [s::AGENT_FDS, s::AGENT_PROCESSES, s::AGENT_THREADS, s::AGENT_ENTRIES]
-            .into_iter()
-            .zip(sizes)
-        {
-            self.put(series, &[], size as f64);
-        }
-        let Drops { events, threads, functions } = health.drops;
-        let dropped =
-            [events, threads, functions, health.processes_dropped, health.records_dropped];
-        for (what, count) in
-            ["events", "thread_events", "function_bookings", "processes", "records"]
-                .into_iter()
-                .zip(dropped)
-        {
-            self.put(s::AGENT_DROPPED, &[("what", what)], count as f64);
-        }
-        Ok(())
-    }
-
-    fn text(self) -> Result<String> {
-        let families = self.0.into_iter().map(|(series, metrics)| {
-            let mut family = MetricFamily::default();
-            family.set_name(series.name.into());
-            family.set_help(series.help.into());
-            family.set_field_type(if series.name.ends_with("_total") {
-                MetricType::COUNTER
-            } else {
-                MetricType::GAUGE
-            });
-            family.set_metric(metrics);
-            family
-        });
-        Ok(TextEncoder::new().encode_to_string(&families.collect_vec())?)
-    }
 }
 
 impl Job {
