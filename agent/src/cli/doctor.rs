@@ -1,7 +1,10 @@
 //! `ballast doctor`: tries each thing that Ballast needs, and says how to get what is missing.
+//!
+//! A line begins with `ok`, with `no`, or with `--` where Ballast has another way, which the line names.
 
+use super::preload;
 use crate::{
-    control::lending::terms::yielding_gives_way,
+    control::{fence::Fence, target::Target},
     discover::survey::Surveyor,
     kernel::{
         features,
@@ -20,6 +23,7 @@ use ballast_common::{
     wire::{Request, Welcome},
 };
 use std::{
+    fmt::Display,
     process::{Command, ExitCode, Stdio},
     sync::Arc,
     thread,
@@ -45,6 +49,11 @@ impl Findings {
     }
 }
 
+/// Prints what Ballast does in place of something that is missing.
+fn fallback(what: &str, text: impl Display) {
+    anstream::println!("--  {what:<20}{text}");
+}
+
 pub(super) fn doctor() -> ExitCode {
     let mut findings = Findings::default();
     if let Err(error) = features::require_processor() {
@@ -53,10 +62,7 @@ pub(super) fn doctor() -> ExitCode {
         return ExitCode::FAILURE;
     }
     match client::ask_if_there::<Welcome>(&Request::Hello).transpose() {
-        None => anstream::println!(
-            "--  {:<20}none is running, so `ballast run` needs all that follows",
-            "Agent"
-        ),
+        None => fallback("Agent", "none is running, so `ballast run` needs all that follows"),
         Some(answer) => {
             let found = answer.and_then(|Welcome { version, watches_caller, permissions }| {
                 ensure!(watches_caller, "it does not watch this process");
@@ -75,6 +81,9 @@ pub(super) fn doctor() -> ExitCode {
         privilege,
         "In a container, the capabilities must be granted to it.",
     );
+    if !privileged {
+        explain_preloading();
+    }
     let btf = features::read_btf().map(|_| "the kernel describes its types".into());
     let described = findings.show(
         "BTF",
@@ -129,20 +138,32 @@ fn try_features(findings: &mut Findings, programs: &Programs, own: Pid) {
         format!("by {}; --exact costs about {micros:.1} µs a call here", programs.prober.method())
     });
     let fix = "The kernel needs CONFIG_UPROBE_EVENTS. Until then, windows are estimated and --exact is refused.";
-    findings.show("Probes", probes, fix);
+    if findings.show("Probes", probes, fix) && programs.prober.method() != "uprobe_multi" {
+        fallback(
+            "Sets of probes",
+            "this kernel has no uprobe_multi that covers all of a process's threads, so they are defined in tracefs",
+        );
+    }
 
     let fix = "See kernel.yama.ptrace_scope. Until then, --exact may miss a rank's first calls, and says so.";
     findings.show("Holding a rank", try_hold(), fix);
 
     let fix = "See RLIMIT_RTPRIO and cpu.rt_runtime_us. Until then, --lend declines.";
     findings.show("Lending", try_lending(), fix);
+    explain_scheduler();
+    // A rank's cgroup can differ from this one, and `mask set` speaks for each.
+    if let Err(error) = Target::open(own).and_then(|it| Fence::plan(&it)) {
+        fallback(
+            "Cpusets",
+            format!(
+                "{error:#}, so `mask set` holds a process of this cgroup by affinity, which it can undo"
+            ),
+        );
+    }
 
     // Most kernels lack it, and lending works without it.
     if let Err(absence) = sched_ext::require() {
-        return anstream::println!(
-            "--  {:<20}{absence}, so --lend uses the stock scheduler",
-            "sched_ext"
-        );
+        return fallback("sched_ext", format!("{absence}, so --lend uses the stock scheduler"));
     }
     let accepted = programs.sched_ext.prepare().map(|()| match sched_ext::require_vacancy() {
         Ok(()) => "the kernel accepts Ballast's scheduler".into(),
@@ -158,9 +179,31 @@ fn try_features(findings: &mut Findings, programs: &Programs, own: Pid) {
 fn try_lending() -> Result<String> {
     let urgent = thread::scope(|scope| crate::join(scope.spawn(|| Class::URGENT.give(SELF, 1))));
     urgent.context("a thread cannot have real-time priority")?;
-    let yielding =
-        if yielding_gives_way() { "gives way" } else { "does not give way before Linux 6.6" };
-    Ok(format!("waits can be made to give way; yielding {yielding}"))
+    Ok("waits can be made to give way".into())
+}
+
+fn explain_scheduler() {
+    let found = features::fair_scheduler();
+    if !found.yielding_gives_way {
+        fallback(
+            "Yielding",
+            "this scheduler is not EEVDF, so --lend puts every waiter in SCHED_IDLE, which needs the agent or root and gains less from short steps",
+        );
+    } else if !found.has_short_slices {
+        fallback(
+            "Short slices",
+            "this scheduler has none, so under --lend a waiter that yields may notice its message later",
+        );
+    }
+}
+
+fn explain_preloading() {
+    let text = if preload::library().is_some() {
+        "`ballast run` preloads libdlb_mpi.so instead, which costs time in each MPI call. There is no --module, --rebalance or --borrow"
+    } else {
+        "`ballast run` would preload libdlb_mpi.so instead, but that is not installed beside ballast"
+    };
+    fallback("Without privilege", text);
 }
 
 fn try_hold() -> Result<String> {

@@ -3,6 +3,7 @@
 use super::btf;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
+use std::{fs, sync::LazyLock};
 
 const SYS_ADMIN: u32 = 21;
 
@@ -38,10 +39,39 @@ pub fn require_privilege() -> Result<()> {
 
 /// The kernel's description of its own types.
 pub fn read_btf() -> Result<Vec<u8>> {
-    std::fs::read(btf::PATH).with_context(|| {
+    fs::read(btf::PATH).with_context(|| {
         format!(
             "cannot read {}: the kernel needs CONFIG_DEBUG_INFO_BTF, and /sys mounted",
             btf::PATH
         )
+    })
+}
+
+/// What the stock scheduler does for lending.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FairScheduler {
+    /// `sched_yield` lets another thread of the same group run for long, as under EEVDF.
+    pub yielding_gives_way: bool,
+    /// A thread can ask for short slices, and is then picked sooner.
+    pub has_short_slices: bool,
+}
+
+/// Tells by the members of `sched_entity`, in `include/linux/sched.h`, since vendors bring newer
+/// schedulers to older releases. Without BTF, a thread's own slice is the only sign.
+pub fn fair_scheduler() -> FairScheduler {
+    static FOUND: LazyLock<Option<FairScheduler>> = LazyLock::new(|| {
+        let data = read_btf().ok()?;
+        let types = btf::Types::parse(&data).ok()?;
+        let has = |member| types.offset("sched_entity", &[member]).is_ok();
+        Some(FairScheduler {
+            yielding_gives_way: has("vlag"),
+            has_short_slices: has("custom_slice"),
+        })
+    });
+    FOUND.unwrap_or_else(|| {
+        let has_slice = fs::read("/proc/self/sched").is_ok_and(|it| {
+            it.split(|byte| *byte == b'\n').any(|line| line.starts_with(b"se.slice "))
+        });
+        FairScheduler { yielding_gives_way: has_slice, has_short_slices: has_slice }
     })
 }
