@@ -185,3 +185,36 @@ impl World {
         serde_json::from_slice(&bytes).ok()?
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::{ffi::CString, fs, process::Command};
+
+    /// A library with MPICH's marks, whose rank is the handle that it was asked about.
+    const STAND_IN: &str = "
+        int MPIR_Err_create_code(void) { return 0; }
+        int PMPI_Comm_rank(long world, int *rank) { *rank = world; return 0; }
+        int PMPI_Comm_size(long world, int *size) { *size = 1; return 0; }
+        #ifdef MAJOR
+        int PMPI_Abi_get_version(int *major, int *minor) { *major = MAJOR; *minor = 0; return 0; }
+        #endif";
+
+    #[test]
+    fn the_standard_abi_gets_its_own_handles() {
+        let directory = std::env::temp_dir().join(format!("ballast-abi-{}", std::process::id()));
+        fs::create_dir(&directory).unwrap();
+        fs::write(directory.join("mpi.c"), STAND_IN).unwrap();
+        let builds = ["-DMAJOR=1", "-DMAJOR=-1", "-Wl,-soname,libmpi_abi.so.1", "-DOLD"];
+        let handles = builds.map(|flag| {
+            let path = directory.join(format!("lib{flag}.so"));
+            let mut compiler = Command::new("cc");
+            compiler.args(["-shared", "-fPIC", flag, "mpi.c", "-o"]).arg(&path);
+            assert!(compiler.current_dir(&directory).status().unwrap().success());
+            let name = CString::new(path.as_os_str().as_encoded_bytes()).unwrap();
+            World::find(Scope::of(&name, true).unwrap()).unwrap().rank
+        });
+        fs::remove_dir_all(directory).unwrap();
+        assert_eq!(handles, [0x101, 0x4400_0000, 0x101, 0x4400_0000]);
+    }
+}
