@@ -3,12 +3,12 @@
 use super::launch::{Launch, Traits};
 use crate::{
     control::{
-        lending::terms::yielding_gives_way,
         placement, seating,
         target::{YIELD, asks_for_pins},
         topology::Topology,
     },
     discover::identity::{RunTag, Wishes},
+    kernel::features::fair_scheduler,
     kernel::{
         sched::{self, SELF},
         sched_ext,
@@ -162,7 +162,7 @@ impl Preparation {
             Some("a node has only one rank")
         } else if !(open_mp || pthreads) {
             Some("the program has no threads that could borrow")
-        } else if !(is_helped || open_mpi && yielding_gives_way()) {
+        } else if !(is_helped || open_mpi && fair_scheduler().yielding_gives_way) {
             Some("without the agent or root, only Open MPI on Linux 6.6 or later gives way")
         } else {
             None
@@ -215,7 +215,7 @@ impl Preparation {
         if grows && asks_for_pins(launch.variable) {
             set.push(("OMP_PROC_BIND", "false".into()));
         }
-        if open_mpi && yielding_gives_way() {
+        if open_mpi && fair_scheduler().yielding_gives_way {
             set.push((YIELD, "1".into()));
         }
         if !set.is_empty() {

@@ -52,7 +52,7 @@ impl Cgroup {
     /// The cgroup of `process` in the hierarchy that has `controller`, if that is mounted in the
     /// usual place and the cgroup is within this namespace.
     pub fn of(process: &Process, controller: &str) -> Option<Self> {
-        let lines = process.cgroups().ok()?.0;
+        let lines = crate::discover::proc::cgroups(process).ok()?.0;
         let own = lines.iter().find(|line| line.controllers.iter().any(|it| it == controller));
         let line = own.or(lines.iter().find(|line| line.hierarchy == 0))?;
         let below = Path::new(line.pathname.trim_start_matches('/'));

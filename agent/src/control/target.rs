@@ -8,7 +8,7 @@ use crate::{
     cpus::CpuSet,
     discover::{
         launcher::{Environment, launcher_of},
-        scout,
+        proc, scout,
     },
     kernel::sched,
 };
@@ -88,7 +88,7 @@ impl Target {
         let missing = || format!("there is no process {pid}");
         let process = Process::new(pid.raw()).ok().with_context(missing)?;
         let Ok(pidfd) = sched::pidfd(pid) else {
-            let owner = process.status().ok().with_context(missing)?.tgid;
+            let owner = proc::status(&process).ok().with_context(missing)?.tgid;
             ensure!(owner == pid.raw(), "{pid} is a thread of process {owner}");
             bail!(missing());
         };
@@ -144,7 +144,7 @@ impl Target {
 
     /// Its user. One that has changed its user, as sudo does, is root's.
     pub fn user(&self) -> Result<u32> {
-        let status = self.process.status()?;
+        let status = proc::status(&self.process)?;
         Ok(if [status.euid, status.suid] == [status.ruid; 2] { status.ruid } else { 0 })
     }
 

@@ -192,7 +192,8 @@ fn own_number(peer: Peer, pid: Pid) -> Result<Pid> {
     let mut all =
         procfs::process::all_processes()?.flatten().filter(|it| namespace(&it.pid) == Some(theirs));
     let found = all.find(|it| {
-        it.status().is_ok_and(|it| it.nspid.is_some_and(|ids| ids.last() == Some(&pid.raw())))
+        crate::discover::proc::status(it)
+            .is_ok_and(|it| it.nspid.is_some_and(|ids| ids.last() == Some(&pid.raw())))
     });
     found
         .map(|it| Pid(it.pid.cast_unsigned()))

@@ -15,19 +15,12 @@ use crate::{
     },
     cpus::CpuSet,
     discover::scout,
+    kernel::features::fair_scheduler,
 };
 use anyhow::{Context, Result, bail, ensure};
 use ballast_common::units::Pid;
 use itertools::Itertools;
-use nix::sys::utsname::uname;
 use std::{collections::BTreeMap, sync::Arc};
-
-/// Whether `sched_yield` lets another thread of the same group run for long. It takes EEVDF, which
-/// came with Linux 6.6, and which nothing but the version tells of.
-pub fn yielding_gives_way() -> bool {
-    let release = uname().map(|it| it.release().to_string_lossy().into_owned()).unwrap_or_default();
-    release.split(['.', '-']).map_while(|it| it.parse().ok()).next_tuple() >= Some((6_u32, 6))
-}
 
 /// What makes waiters give way.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,7 +82,7 @@ pub fn shares(steward: &Steward, pids: &[Pid]) -> Result<BTreeMap<Pid, CpuSet>> 
 /// Whether a rank's waits give way by themselves.
 fn yields(Rank { target, .. }: &Rank) -> bool {
     target.origin().yields
-        && yielding_gives_way()
+        && fair_scheduler().yielding_gives_way
         && scout::has_mapped(&target.process, "libopen-pal")
 }
 
