@@ -2,6 +2,7 @@
 //!
 //! It has C's `main`, since Rust's would change how the tasks' code meets SIGSEGV and SIGPIPE.
 
+#![cfg(not(test))]
 #![no_main]
 #![expect(unsafe_code, reason = "the library is found through the loader")]
 

@@ -128,8 +128,11 @@ fn join(mut earlier: Rank, later: Rank) -> Rank {
     let lending = later.steering.as_ref().and_then(|it| it.lending);
     let lending =
         lending.map(|it| lent_before.map_or(it, |before| it.after(&before))).or(lent_before);
-    earlier.steering =
-        earlier.steering.or(later.steering).map(|it| super::Steering { lending, ..it });
+    earlier.steering = earlier.steering.into_iter().chain(later.steering).reduce(|first, next| {
+        let notes = first.notes.into_iter().chain(next.notes).unique().collect();
+        super::Steering { cpus: next.cpus.or(first.cpus), notes, ..next }
+    });
+    earlier.steering.iter_mut().for_each(|it| it.lending = lending);
     earlier.problems = earlier.problems.into_iter().chain(later.problems).unique().collect();
     let places =
         earlier.threads.iter().enumerate().rev().filter_map(|(at, it)| Some((it.tid?, at)));
