@@ -2,6 +2,7 @@
 //!
 //! Callbacks call back into the API, so nothing is borrowed while one runs.
 
+mod clock;
 mod leader;
 
 use crate::{
@@ -18,6 +19,7 @@ use ballast_common::{
     pool::{Callback, Coupling, FromRank, Layout, Spec, TASK, Times},
     units::Nanos,
 };
+use clock::Clock;
 use leader::Leader;
 use std::{
     cell::{Cell, RefCell},
@@ -54,6 +56,7 @@ struct State {
     calls: u64,
     resizes: usize,
     next_pace: Instant,
+    clock: Clock,
 }
 
 pub(crate) struct Post {
@@ -123,6 +126,7 @@ impl Post {
             calls: 0,
             resizes: 0,
             next_pace: Instant::now(),
+            clock: Clock::new(),
         };
         let (watch, functions) =
             (Watch::start(&format!("{TASK}{}", spec.id))?, library::load(&spec)?);
@@ -273,7 +277,8 @@ impl Post {
     /// Gives whether there was a resize. With none, this is one broadcast of sixteen bytes.
     #[inline]
     fn follow(&self) -> Result<bool> {
-        let (now, mut state) = (Instant::now(), self.state.borrow_mut());
+        let mut state = self.state.borrow_mut();
+        let now = state.clock.read();
         state.calls += 1;
         let (Standing { communicator, rank, .. }, calls) = (state.standing, state.calls);
         let layout =

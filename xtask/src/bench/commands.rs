@@ -60,6 +60,14 @@ fn reports(bench: &Bench, site: &Site, record: &Value, ranks: u64) -> Result<()>
 pub(super) fn all(bench: &Bench) -> Result<()> {
     let mut site = new_site(bench, "commands")?;
     fs::write(site.directory.join("agent.toml"), "[store]\nmax_mebibytes = 100000")?;
+    for words in ["--help", "doctor", "run -- true", "mask list"] {
+        time(
+            bench,
+            &site,
+            &format!("{words}, with no agent"),
+            &words.split(' ').collect::<Vec<_>>(),
+        )?;
+    }
     site.start_agent()?;
     site.run(&format!(
         "ballast run -o one.json -- {} {} 200 10000",
@@ -70,15 +78,9 @@ pub(super) fn all(bench: &Bench) -> Result<()> {
         site.directory.join("graph.toml"),
         "[[task]]\nname = 'a'\nrun = 'true'\nseconds = 1",
     )?;
-    for words in [
-        "--help",
-        "mask list",
-        "report one.json",
-        "run -- true",
-        "doctor",
-        "tasks simulate graph.toml",
-        "tasks run graph.toml",
-    ] {
+    for words in
+        ["mask list", "report one.json", "tasks simulate graph.toml", "tasks run graph.toml"]
+    {
         time(bench, &site, words, &words.split(' ').collect::<Vec<_>>())?;
     }
     let (stored, mut count) = (site.directory.join("state/jobs/0"), 1);

@@ -244,13 +244,6 @@ impl Runner<'_> {
                         Some((anyhow!("the run ends with its pool: {}", plain(&why, 600)), now));
                     return false;
                 }
-                News::Seated(_, pid, false) => self.deeds.give_up(pid),
-                News::Seated(rank, pid, true) => {
-                    self.cpus(resource, &[rank])
-                        .into_iter()
-                        .for_each(|it| self.deeds.claim(now, pid, it));
-                    self.stirred = now;
-                }
             }
         }
         has_news

@@ -8,13 +8,15 @@ pub(crate) mod launch;
 mod wishes;
 
 use super::{
-    graph::{Graph, Work},
+    graph::{Graph, Place, Work},
     history::Stay,
+    host,
     link::{Heard, Link},
     model::TaskId,
     report::Account,
 };
 
+use crate::{control::target::Target, cpus::CpuSet, kernel::sched};
 use ballast_common::{
     pool::{FromRank, Layout, Lead, Times, ToRank},
     units::{Nanos, Pid},
@@ -27,7 +29,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 /// One rank.
 struct Seat {
     link: Link,
-    pid: Pid,
+    /// Its process, if that is on this node.
+    process: Option<Target>,
     /// Its gang, and its task's position there.
     post: Option<(TaskId, usize)>,
     /// Its last two reports, the latest first.
@@ -40,8 +43,7 @@ pub(crate) enum News {
     Finished(TaskId),
     /// The pool is of no more use. It has the gang that is to blame, if one is.
     Failed(Option<TaskId>, String),
-    /// A rank, which is this process, now has a task or has none.
-    Seated(u32, Pid, bool),
+
     Resized(String, u32),
 }
 
@@ -61,9 +63,16 @@ pub(crate) struct Pool<'a> {
 impl<'a> Pool<'a> {
     pub(crate) fn new(graph: &'a Graph, Launched { launcher, ranks }: Launched) -> Self {
         let by_link = ranks.iter().map(|it| it.0.id).zip(0..).collect();
+        let mut local: HashMap<_, _> =
+            host::family(launcher).into_iter().map(|it| (it.id.pid, it)).collect();
         let seats = ranks
             .into_iter()
-            .map(|(link, pid)| Seat { link, pid, post: None, paces: Default::default() })
+            .map(|(link, pid)| Seat {
+                link,
+                process: local.remove(&pid),
+                post: None,
+                paces: Default::default(),
+            })
             .collect();
         let (gangs, waiting, news, stays, accounts) = Default::default();
         Self { graph, launcher, seats, by_link, gangs, waiting, news, stays, accounts }
@@ -91,7 +100,19 @@ impl<'a> Pool<'a> {
             return;
         };
         (seat.post, seat.paces) = (post, Default::default());
-        self.news.push(News::Seated(rank, seat.pid, post.is_some()));
+        // A bound rank owns its CPU in the table. Unbound, it would be woken beside its leader.
+        if let (Place::Cpus(all), Some(process)) =
+            (&self.graph.places[self.graph.tasks[id].modes[0].resource], &seat.process)
+        {
+            let cpus = all
+                .iter()
+                .nth(rank as usize)
+                .filter(|_| post.is_some())
+                .map_or(all.clone(), CpuSet::from);
+            for tid in process.threads() {
+                drop(process.touch(tid, || sched::set_affinity(tid, &cpus)));
+            }
+        }
         let ((width, start), mode) = (gang.held, self.graph.tasks[id].modes[0]);
         let watts =
             mode.cost.joules / mode.cost.compute.seconds().max(1e-9) / f64::from(mode.width);
@@ -121,8 +142,8 @@ impl<'a> Pool<'a> {
         let bytes = serde_json::to_vec(&join).unwrap_or_default();
         for (index, ranks) in layout.iter().enumerate() {
             for &rank in ranks.iter().skip(before.get(index).map_or(0, Vec::len)) {
-                self.seats[rank as usize].link.send_bytes(bytes.clone());
                 self.seat(now, rank, Some((id, index)));
+                self.seats[rank as usize].link.send_bytes(bytes.clone());
             }
         }
     }
