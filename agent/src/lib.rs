@@ -40,6 +40,18 @@ fn join<T>(thread: ScopedJoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
+/// What `work` makes of each item, in their order. Neighbours go to different threads.
+fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let threads = std::thread::available_parallelism().map_or(1, |it| it.get().min(16));
+    let share = |first| items.iter().skip(first).step_by(threads).map(&work).collect::<Vec<_>>();
+    let mut shares: Vec<_> = std::thread::scope(|scope| {
+        let workers: Vec<_> =
+            (0..threads.min(items.len())).map(|first| scope.spawn(move || share(first))).collect();
+        workers.into_iter().map(|it| join(it).into_iter()).collect()
+    });
+    (0..items.len()).filter_map(|index| shares[index % threads].next()).collect()
+}
+
 /// A descriptor by which one thread wakes another.
 fn doorbell() -> Result<EventFd> {
     Ok(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?)

@@ -133,12 +133,7 @@ fn report(args: &ReportArgs) -> Result<()> {
             (None, None) => record::file::read(source),
         }
     };
-    let threads = std::thread::available_parallelism().map_or(1, |it| it.get().min(16));
-    let parts: Result<_> = std::thread::scope(|scope| {
-        let shares = args.sources.chunks(args.sources.len().div_ceil(threads));
-        let readers = shares.map(|it| scope.spawn(|| it.iter().map(&read).collect::<Vec<_>>()));
-        readers.collect::<Vec<_>>().into_iter().flat_map(crate::join).collect()
-    });
+    let parts: Result<_> = crate::in_parallel(&args.sources, read).into_iter().collect();
     // The process is about to end, and a large record takes long to free.
     let record = std::mem::ManuallyDrop::new(merge(parts?));
     match args.output.open(caller::Caller::find()?.as_ref())? {

@@ -2,7 +2,6 @@
 
 use super::sched;
 use crate::cpus::CpuSet;
-use ballast_common::units::Pid;
 use nix::sys::{
     prctl,
     resource::{Resource, setrlimit},
@@ -18,7 +17,7 @@ pub fn keep(command: &mut Command, cpus: Option<CpuSet>, descriptors: Option<(u6
         prctl::set_child_subreaper(true)?;
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         descriptors.iter().try_for_each(|it| setrlimit(Resource::RLIMIT_NOFILE, it.0, it.1))?;
-        cpus.iter().try_for_each(|it| sched::set_affinity(Pid(0), it))
+        cpus.iter().try_for_each(|it| sched::set_affinity(sched::SELF, it))
     };
     // SAFETY: the closure makes only system calls, and allocates nothing.
     unsafe { command.process_group(0).pre_exec(prepare) };

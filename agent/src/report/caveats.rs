@@ -9,7 +9,6 @@ use crate::record::{
 };
 use ballast_common::{event::Drops, units::Nanos};
 use itertools::Itertools;
-use nix::sys::signal::Signal;
 
 /// One sentence for each thing that applies.
 pub(super) fn caveats(job: &JobSummary) -> Vec<String> {
@@ -76,9 +75,7 @@ fn outcome(outcome: Outcome) -> Option<String> {
         Outcome::Exit(0) => None,
         Outcome::Exit(status) => Some(format!("The command exited with status {status}.")),
         Outcome::Signal(number) => {
-            let name =
-                Signal::try_from(number).map_or(format!("signal {number}"), |it| it.to_string());
-            Some(format!("The command was killed by {name}."))
+            Some(format!("The command was killed by {}.", super::words::signal(number)))
         }
     }
 }

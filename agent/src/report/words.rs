@@ -5,6 +5,7 @@ pub use ballast_common::words::{count, plain};
 use crate::record::{Rank, Record};
 use ballast_common::{activity::Split, units::Nanos};
 use itertools::Itertools;
+use nix::sys::signal::Signal;
 
 /// A time, to three or four digits.
 pub fn time(time: Nanos) -> String {
@@ -67,6 +68,11 @@ pub fn bar(split: Split, width: usize) -> [String; 4] {
     let outside = outside.max(useful);
     [("█", useful), ("▒", outside - useful), ("░", classified - outside), ("?", width - classified)]
         .map(|(c, n)| c.repeat(n))
+}
+
+/// "SIGKILL", or "signal 40" for one that has no name.
+pub fn signal(number: i32) -> String {
+    Signal::try_from(number).map_or(format!("signal {number}"), |it| it.to_string())
 }
 
 /// "rank 3", or the node where that is all that is known.

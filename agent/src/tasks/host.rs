@@ -5,6 +5,7 @@ use crate::{
     control::target::Target,
     cpus::CpuSet,
     kernel::{self, child, ward},
+    report::words,
 };
 use anyhow::{Context, Result};
 use ballast_common::units::{Nanos, Pid};
@@ -197,8 +198,6 @@ pub(crate) fn signal(process: &Target, signal: Signal) {
 
 /// Why a process counts as failed, if it does.
 pub(crate) fn failure(status: ExitStatus) -> Option<String> {
-    let name =
-        |number| Signal::try_from(number).map_or(format!("signal {number}"), |it| it.to_string());
-    let killed = status.signal().map(|it| format!("killed by {}", name(it)));
+    let killed = status.signal().map(|it| format!("killed by {}", words::signal(it)));
     killed.or(status.code().filter(|it| *it != 0).map(|it| format!("exit status {it}")))
 }

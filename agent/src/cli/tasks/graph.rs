@@ -20,7 +20,7 @@ use crate::{
     },
 };
 use anyhow::{Context, Result, ensure};
-use ballast_common::{hints::MAX_RANKS, order::Order, units::Pid};
+use ballast_common::{hints::MAX_RANKS, order::Order};
 use clap::{Args, value_parser};
 use std::{
     env,
@@ -84,7 +84,7 @@ pub(in crate::cli) struct SimulateArgs {
 impl GraphArgs {
     /// `limit` has the CPUs that may be used. A simulation has none.
     fn machine(&self, limit: Option<CpuSet>, launcher: &[String]) -> Result<Machine> {
-        let own = sched::affinity(Pid(0))?;
+        let own = sched::affinity(sched::SELF)?;
         let owned =
             || mask::give(&Order::List).unwrap_or_default().iter().map(|it| &it.owns).collect();
         let cpus = self
@@ -126,7 +126,7 @@ pub(super) fn run(args: &RunArgs) -> Result<ExitCode> {
     let launcher = shlex::split(args.launcher.as_deref().unwrap_or_default())
         .context("--launcher has an open quote")?;
     live::remote::delegate();
-    let own = sched::affinity(Pid(0))?;
+    let own = sched::affinity(sched::SELF)?;
     let (machine, mut profile) =
         (args.graph.machine(Some(own.clone()), &launcher)?, args.graph.profile(&args.file)?);
     let (graph, file) = (Graph::read(&args.file, &machine, &profile)?, args.plan.open(&args.file)?);
@@ -205,23 +205,8 @@ pub(super) fn simulate(args: &SimulateArgs) -> Result<()> {
         anyhow::Ok(Outcome::simulated(&subject, history, bound, notes.clone()))
     };
     if args.compare {
-        let (all, threads) = (Algorithm::all(), std::thread::available_parallelism()?.get());
-        let share = |first| {
-            all.iter()
-                .enumerate()
-                .skip(first)
-                .step_by(threads)
-                .map(|(at, it)| Ok((at, outcome(*it, Log::default())?)))
-                .collect::<Result<Vec<_>>>()
-        };
-        let shares = std::thread::scope(|scope| {
-            let workers: Vec<_> = (0..threads.min(all.len()))
-                .map(|first| scope.spawn(move || share(first)))
-                .collect();
-            workers.into_iter().map(crate::join).collect::<Result<Vec<_>>>()
-        });
-        let outcomes: std::collections::BTreeMap<_, _> = shares?.into_iter().flatten().collect();
-        let outcomes: Vec<_> = outcomes.into_values().collect();
+        let outcomes = crate::in_parallel(&Algorithm::all(), |it| outcome(*it, Log::default()));
+        let outcomes = outcomes.into_iter().collect::<Result<Vec<_>>>()?;
         return args.plan.deliver(file, io::stdout().lock(), |it| report::compare(&outcomes, it));
     }
     let mut log = Log::default();
